@@ -1,0 +1,5 @@
+"""Settings: one flat set of names for flags, YAML keys and variables."""
+
+from .settings import Settings
+
+__all__ = ["Settings"]

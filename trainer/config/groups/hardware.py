@@ -1,0 +1,24 @@
+from typing import Literal
+
+from pydantic import PositiveFloat
+
+from . import Group
+
+
+class HardwareSettings(Group):
+    """Speed and memory"""
+
+    mixed_precision: Literal["no", "bf16", "fp16"] = "bf16"
+    """The precision of the forward and backward passes (default: bf16; fp16 before Ampere; no on a CPU)."""
+    zero_stage: Literal["auto", 0, 1, 2, 3] = "auto"
+    """What to shard over the ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."""
+    offload_optimizer_device: Literal["none", "cpu"] = "none"
+    """Keep the optimizer in host memory (default: only when nothing else fits)."""
+    offload_param_device: Literal["none", "cpu"] = "none"
+    """Keep the weights in host memory, at ZeRO stage 3 (default: only when nothing else fits)."""
+    gradient_checkpointing: bool = False
+    """Recompute every block in the backward pass (default: only as many as memory demands)."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Compile the denoiser's blocks. auto does so on a GPU when the run is long enough to repay it."""
+    gpu_memory: PositiveFloat | None = None
+    """GiB to use on each GPU (default: all of it). With `plan`, describes GPUs that this machine lacks."""

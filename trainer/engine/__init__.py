@@ -1,0 +1,1 @@
+"""Sharding, stepping and restoring: the only package that imports deepspeed and accelerate."""

@@ -1,0 +1,1 @@
+"""What a worker does, from checked inputs to trained weights."""
