@@ -1,0 +1,7 @@
+"""Base models: finding them, fetching them and telling what they are, from their configs and headers alone."""
+
+from .headers import TensorInfo
+from .model import Model
+from .opening import open_model
+
+__all__ = ["Model", "TensorInfo", "open_model"]

@@ -1,0 +1,98 @@
+"""How diffusers lays a pipeline out in a folder, and which of the files there are needed.
+
+These functions take names, so that they serve for a folder, a bucket and a Hub repository alike.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadInput
+from .headers import LFS_POINTER, describe_impostor
+
+INDEX = "model_index.json"
+
+# Libraries disagree on whether the variant precedes or follows the number of a shard, or the word "index".
+WEIGHTS = re.compile(
+    r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)"
+    r"(?:\.(?P<early>\w+))?(?P<shard>-\d{5}-of-(?P<count>\d{5}))?(?:\.(?P<late>\w+))?"
+    r"\.(?P<format>safetensors|bin)"
+)
+SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+
+
+def weight_files(names: Iterable[str], variant: str | None) -> list[str]:
+    """One complete set of weights among the files of one component.
+
+    As in diffusers, a component that lacks the variant falls back to its plain files. Safetensors beat pickles.
+    """
+    sets: dict[tuple[str | None, str, int], list[str]] = {}
+    for name in sorted(names):
+        if match := WEIGHTS.fullmatch(name):
+            sets.setdefault((match["early"] or match["late"], match["format"], int(match["count"] or 1)), []).append(
+                name
+            )
+
+    def preference(key: tuple[str | None, str, int]) -> tuple[object, ...]:
+        found, format_, count = key
+        return found != variant, found is not None, format_ == "bin", len(sets[key]) < count, found != "fp16", -count
+
+    return sets[min(sets, key=preference)] if sets else []
+
+
+def variant_of(name: str) -> str | None:
+    match = WEIGHTS.fullmatch(name)
+    return (match["early"] or match["late"]) if match else None
+
+
+def shard_count(name: str) -> int:
+    match = WEIGHTS.fullmatch(name)
+    return int(match["count"] or 1) if match else 1
+
+
+def is_description(name: str) -> bool:
+    """Whether a component's file is a config or a vocabulary, as opposed to weights, their index, or code."""
+    return name.endswith(SMALL_FILES) and ".index." not in name and not name.startswith(".")
+
+
+def needed_files(names: Iterable[str], variant: str | None) -> list[str]:
+    """Those of one component's files that it takes to load it."""
+    names = list(names)
+    weights = weight_files(names, variant)
+    needed = [*filter(is_description, names), *weights]
+    if weights and (match := WEIGHTS.fullmatch(weights[0])) and match["shard"]:
+        tag = f".{variant_of(weights[0])}" if variant_of(weights[0]) else ""
+        stem, format_ = match["stem"], match["format"]
+        needed += {f"{stem}.{format_}.index{tag}.json", f"{stem}{tag}.{format_}.index.json"}.intersection(names)
+    return needed
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(file.name for file in folder.iterdir() if file.is_file()) if folder.is_dir() else []
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise BadInput(f"Cannot read {file}: {error.strerror}. Download or copy the model again.") from None
+    if content.startswith(LFS_POINTER):
+        raise BadInput(f"{file} {describe_impostor(content)}")
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{file} is not valid JSON ({error}). Download or copy it again.") from None
+    if not isinstance(parsed, dict):
+        raise BadInput(f"{file} does not hold a JSON object. Download or copy it again.")
+    return parsed
+
+
+def listed_components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """The library and class of each component that a model_index.json names."""
+    return {
+        name: (entry[0], entry[1])
+        for name, entry in index.items()
+        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and all(entry)
+    }

@@ -1,0 +1,141 @@
+"""A checked base model: always a plain diffusers folder with safetensors weights, whatever the user named."""
+
+import hashlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from . import layout
+from .catalog import CATALOG, Row
+from .headers import FLOATS, TensorInfo, read_header
+
+FINGERPRINT_ELEMENTS = 256
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    path: Path
+    source: str
+    """As the user named it."""
+    family: str
+    variant: str | None = None
+
+    @property
+    def row(self) -> Row:
+        return CATALOG[self.family]
+
+    @property
+    def pipeline_class(self) -> str:
+        return self.row.pipeline_class
+
+    @property
+    def denoiser(self) -> str:
+        return self.row.denoiser
+
+    @property
+    def text_encoders(self) -> tuple[str, ...]:
+        return self.row.text_encoders
+
+    @property
+    def trainable_text_encoders(self) -> tuple[str, ...]:
+        return self.row.trainable_text_encoders
+
+    @property
+    def index(self) -> dict[str, Any]:
+        return layout.read_json(self.path / layout.INDEX)
+
+    def folder(self, component: str) -> Path:
+        return self.path / component
+
+    def config(self, component: str) -> dict[str, Any]:
+        kind = component.partition("_")[0]
+        name = f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json"
+        return layout.read_json(self.folder(component) / name)
+
+    def weight_files(self, component: str) -> list[Path]:
+        folder = self.folder(component)
+        return [folder / name for name in layout.weight_files(layout.files_in(folder), self.variant)]
+
+    def tensors(self, component: str) -> dict[str, TensorInfo]:
+        """The component's tensors, under the names that they have in its files."""
+        return {name: info for file in self.weight_files(component) for name, info in read_header(file).tensors.items()}
+
+    def dtype(self, component: str) -> str:
+        """The precision that most of the component is stored in: F32, F16 or BF16."""
+        elements: Counter[str] = Counter()
+        for info in self.tensors(component).values():
+            if info.dtype in FLOATS:
+                elements[info.dtype] += info.numel
+        return elements.most_common(1)[0][0]
+
+    def fingerprint(self, component: str | None = None) -> str:
+        """Tells weights apart by a sample of every tensor, whatever their path and however they are sharded.
+
+        Checkpoints record it, so what goes into it must not change.
+        """
+        digest = hashlib.blake2b(digest_size=16)
+        for network in [component] if component else self.row.networks:
+            for name, info in sorted(self.tensors(network).items()):
+                start = max(0, info.numel - FINGERPRINT_ELEMENTS) // 2
+                digest.update(repr((name, info.dtype, info.shape)).encode())
+                digest.update(info.read(start, min(info.numel, start + FINGERPRINT_ELEMENTS)))
+        return digest.hexdigest()
+
+    @property
+    def vae_scale(self) -> int:
+        """Pixels along the side of one latent pixel."""
+        return 2 ** (len(self.config("vae")["block_out_channels"]) - 1)
+
+    @property
+    def multiple(self) -> int:
+        """What the sides of a picture must divide by."""
+        return self.vae_scale * self.row.packing * (self.config(self.denoiser).get("patch_size") or 1)
+
+    @property
+    def largest_side(self) -> int | None:
+        """The longest side in pixels that a denoiser with a fixed table of positions (SD3) can take."""
+        positions = self.config(self.denoiser).get("pos_embed_max_size")
+        return positions * self.multiple if positions else None
+
+    @property
+    def resolution(self) -> int:
+        """The side of the pictures that the model was made for."""
+        denoiser = self.config(self.denoiser)
+        if latent := denoiser.get("sample_size"):
+            latent = _side(latent)
+            # The first SD 1.x configs say 32 for a model trained at 64. The stock pipeline corrects them too.
+            if self.family == "sd" and _release(denoiser.get("_diffusers_version", "0.9")) < (0, 9):
+                latent = max(latent, 64)
+            return latent * self.vae_scale
+        return _side(self.config("vae").get("sample_size", 1024))
+
+    @property
+    def is_distilled(self) -> bool:
+        """Whether this is its family's few-step model: FLUX.1 schnell, or a klein that is not a base model."""
+        if self.family == "flux":
+            return not self.config(self.denoiser).get("guidance_embeds", False)
+        return bool(self.index.get("is_distilled"))
+
+    def defaults(self, method: str) -> dict[str, Any]:
+        """Settings that suit this model, for those that the user leaves open."""
+        row = self.row
+        defaults = {**row.defaults, **(row.distilled if self.is_distilled else {}), "resolution": self.resolution}
+        defaults["learning_rate"] = row.lora_rate if method == "lora" else row.full_rate
+        if method != "lora":
+            del defaults["lora_layers"]
+        if length := defaults.get("max_sequence_length"):
+            defaults["max_sequence_length"] = int(
+                min(length, self.config(row.tokenizers[-1]).get("model_max_length") or length)
+            )
+        return defaults
+
+
+def _side(size: int | list[int]) -> int:
+    return max(size) if isinstance(size, list) else size
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
