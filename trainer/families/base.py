@@ -1,26 +1,20 @@
-"""What a model family tells the trainer. A family describes; the training step belongs to `training`."""
+"""What a model family tells the trainer. A family describes; the training step belongs to `training`.
+
+Outside a block's forward its parameters may be empty placeholders, so a family calls modules and reads configs, and
+never looks at a weight of the denoiser or of a text encoder.
+"""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ..config import Settings
 from ..models import Model
+from .objectives import Objective, Tensors
 
-Tensors = dict[str, Tensor]
-
-
-class Objective(Protocol):
-    """How pictures are noised, and what the denoiser should answer. Tensors are fp32, with the batch first."""
-
-    def draw(self, latent: Tensor, generator: torch.Generator) -> Tensors:
-        """Noise one latent (C, H, W) on the CPU.
-
-        Returns `noisy`, `target`, the scalar `time` in the unit that `Family.predict` takes, and the scalar `weight`
-        of this sample's mean squared error.
-        """
+__all__ = ["Family", "Objective", "Tensors"]
 
 
 class Family(ABC):
@@ -32,13 +26,29 @@ class Family(ABC):
         self.model = model
         self.settings = settings
 
-    @abstractmethod
-    def encode_pixels(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of the normalised latents of pictures (B, 3, H, W) in [-1, 1]."""
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that the denoiser runs in."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.mixed_precision, torch.float32)
 
-    @abstractmethod
+    @property
+    def vae_dtype(self) -> torch.dtype:
+        """The precision to run the VAE in. SDXL's overflows in fp16, and only a config can vouch for another."""
+        overflows = self.dtype == torch.float16 and self.model.config("vae").get("force_upcast", True)
+        return torch.float32 if overflows else self.dtype
+
+    def encode_pixels(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation, in fp32, of the normalised latents of pictures (B, 3, H, W) in [-1, 1]."""
+        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
+        scale, shift = vae.config.scaling_factor, vae.config.shift_factor or 0.0
+        return (posterior.mean.float() - shift) * scale, posterior.std.float() * scale
+
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         """The inputs of the text encoder called `encoder`, padded to a fixed length."""
+        is_clip = self.model.config(encoder)["model_type"].startswith("clip")
+        length = tokenizer.model_max_length if is_clip else self.settings.max_sequence_length
+        tokens = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
 
     @abstractmethod
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:

@@ -1,0 +1,26 @@
+"""The real tokenizer classes with vocabularies of single characters, so that nothing has to be downloaded."""
+
+import string
+
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import CLIPTokenizer, T5Tokenizer
+
+_BYTES = sorted(ByteLevel.alphabet())
+
+
+def clip_tokenizer(pad_token: str = "<|endoftext|>") -> CLIPTokenizer:
+    """SD 2 and the second encoder of SDXL and SD3 pad with "!"."""
+    # The end of text comes last, as in the real vocabulary: older configs find it as the largest id.
+    tokens = [*_BYTES, *(f"{byte}</w>" for byte in _BYTES), "<|startoftext|>", "<|endoftext|>"]
+    return CLIPTokenizer(vocab=_numbered(tokens), merges=[], pad_token=pad_token, model_max_length=77)
+
+
+def t5_tokenizer(max_length: int = 512) -> T5Tokenizer:
+    characters = string.ascii_letters + string.digits + string.punctuation
+    pieces = ["▁", *characters, *(f"▁{character}" for character in characters)]
+    vocab = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((piece, -1.0) for piece in pieces)]
+    return T5Tokenizer(vocab=vocab, extra_ids=0, model_max_length=max_length)
+
+
+def _numbered(tokens: list[str]) -> dict[str, int]:
+    return {token: number for number, token in enumerate(tokens)}
