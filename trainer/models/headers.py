@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -133,3 +133,18 @@ def encode_header(
     header += b" " * (-len(header) % 8)
     head = len(header).to_bytes(8, "little") + header
     return head, {name: len(head) + start for name, start in starts.items()}
+
+
+class TensorFile:
+    """A safetensors file whose header is written first, and whose tensors may then come in any order and in pieces."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, tuple[str, Shape]], metadata: Mapping[str, str] = {}) -> None:
+        self.path = path
+        head, self._offsets = encode_header(tensors, metadata)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(head)
+
+    def write(self, name: str, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+        with self.path.open("r+b") as stream:
+            stream.seek(self._offsets[name])
+            stream.writelines(chunks)

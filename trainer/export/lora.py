@@ -1,0 +1,50 @@
+"""A LoRA in diffusers' format."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from ..config import Settings
+from ..models import Model
+from ..models.headers import Shape, TensorFile
+from .precision import encode, export_dtype
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+
+
+def write_lora(
+    settings: Settings, model: Model, shapes: Mapping[str, Shape], read: Callable[[str], Tensor], folder: Path
+) -> None:
+    dtype = export_dtype(settings, model.dtype(model.denoiser))
+    keys = {name: _key(name, model) for name in shapes}
+    entries = {keys[name]: (dtype, tuple(shape)) for name, shape in shapes.items()}
+    file = TensorFile(folder / LORA_FILE, entries, {"lora_adapter_metadata": _peft_configs(settings, list(shapes))})
+    for name, key in keys.items():
+        file.write(key, [encode(name, read(name), dtype)])
+
+
+def _key(name: str, model: Model) -> str:
+    """LoRA files keep CLIP's `text_model.` level, which loaders drop where their transformers has none."""
+    component, _, parameter = name.partition(".")
+    if component in model.text_encoders and parameter.startswith("encoder."):
+        return f"{component}.text_model.{parameter}"
+    return name
+
+
+def _peft_configs(settings: Settings, names: list[str]) -> str:
+    """Each component's LoraConfig. Without it, diffusers takes alpha to equal the rank."""
+    targets: dict[str, set[str]] = {}
+    for name in names:
+        component, _, module = name.rpartition(".lora_")[0].partition(".")
+        # peft matches endings, so names without `text_model.` fit CLIP with and without that level.
+        targets.setdefault(component, set()).add(module.removeprefix("text_model."))
+    config = {"r": settings.rank, "lora_alpha": settings.lora_alpha or settings.rank}
+    return json.dumps(
+        {
+            f"{component}.{key}": value
+            for component, modules in targets.items()
+            for key, value in (config | {"target_modules": sorted(modules)}).items()
+        }
+    )

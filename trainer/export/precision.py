@@ -1,0 +1,33 @@
+"""Tensors as the bytes of an exported file."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..config import Settings
+from ..errors import Failure
+from ..models import TensorInfo
+from ..models.headers import FLOATS
+from .weights import DTYPES, to_tensor
+
+SPELLINGS = {"fp32": "F32", "bf16": "BF16", "fp16": "F16"}
+
+
+def export_dtype(settings: Settings, stored: str) -> str:
+    """The type in which to export what the base model keeps as `stored`."""
+    return SPELLINGS[settings.export_dtype] if settings.export_dtype and stored in FLOATS else stored
+
+
+def encode(name: str, tensor: Tensor, dtype: str) -> memoryview:
+    rounded = tensor.detach().to(DTYPES[dtype]).reshape(-1)
+    if not rounded.isfinite().all():
+        if tensor.isfinite().all():
+            raise Failure(f"{name} is too large for fp16. Export with --export_dtype bf16 or fp32.")
+        raise Failure(f"{name} is not finite: training has diverged. Export an earlier checkpoint, or lower the rate.")
+    return rounded.cpu().contiguous().view(torch.uint8).numpy().data
+
+
+def recode(name: str, info: TensorInfo, dtype: str) -> Iterator[bytearray | memoryview]:
+    for chunk in info.chunks():
+        yield chunk if dtype == info.dtype else encode(name, to_tensor(chunk, info.dtype), dtype)
