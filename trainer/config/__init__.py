@@ -1,5 +1,7 @@
 """Settings: one flat set of names for flags, YAML keys and variables."""
 
+from .flags import Parser
 from .settings import Settings
+from .sources import load_settings, parse
 
-__all__ = ["Settings"]
+__all__ = ["Parser", "Settings", "load_settings", "parse"]

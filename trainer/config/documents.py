@@ -1,0 +1,100 @@
+"""YAML and JSON files as plain data."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import BadInput
+from .text import MIB, read_text
+
+MAX_BYTES = MIB
+MAX_DEPTH = 20
+MAX_VALUES = 20_000
+
+
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_BYTES), str(path))
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Lists, dicts, None and strings.
+
+    Scalars stay text, as they are in a flag, and each setting's type decides what they mean. YAML's own guesses would
+    make `no` a boolean, `1e-4` a string and the revision `012345` an octal number.
+    """
+    if text.lstrip().startswith(("{", "[")):  # JSON is YAML, but for its tabs
+        text = text.replace("\t", " ")
+    try:
+        documents = [value for node in yaml.compose_all(text, yaml.SafeLoader) if (value := _Tree(origin).build(node))]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        raise BadInput(f"{origin}, line {line + 1}: {error.problem}.{_hint(text, line, error)}") from None
+    except yaml.YAMLError as error:
+        raise BadInput(f"{origin} is not YAML: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise too_deep(origin) from None
+    if len(documents) > 1:
+        raise BadInput(f"{origin} holds {len(documents)} documents separated by `---`. Keep one.")
+    return documents[0] if documents else None
+
+
+def too_deep(origin: str) -> BadInput:
+    return BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep, which is the limit. Is it the right file?")
+
+
+def _hint(text: str, number: int, error: yaml.MarkedYAMLError) -> str:
+    line = text.split("\n")[number:][:1] or [""]
+    if "\t" in line[0]:
+        return " YAML takes spaces, not tabs."
+    if "\xa0" in line[0]:
+        return " The line has a no-break space: type it again as an ordinary one."
+    if "escape" in str(error.problem):
+        return " Put text with backslashes in 'single quotes'."
+    return " Write `name: value` lines, and put a value in quotes if it has a colon or begins with a bracket."
+
+
+class _Tree:
+    """Builds one document, and counts as it goes, because aliases let a small file unfold without end."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.values = 0
+
+    def build(self, node: yaml.Node, depth: int = 0) -> Any:
+        self.values += 1
+        if depth > MAX_DEPTH:
+            raise too_deep(self.origin)
+        if self.values > MAX_VALUES:
+            raise BadInput(f"{self.origin} holds more than {MAX_VALUES:,} values, which is the limit.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        if node.tag.endswith(":null"):
+            return None
+        # Escapes in JSON spell an emoji as two halves, which YAML leaves apart.
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if not getattr(node, "style", None) and re.fullmatch(r"“[^“”]*”|‘[^‘’]*’", text):
+            raise self._error(node, f"{text} is in curly quotes, which would become part of it. Use straight ones.")
+        return text.strip()
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key, value = self.build(key_node, depth + 1), self.build(value_node, depth + 1)
+            if not isinstance(key, str):
+                raise self._error(key_node, "expected a name. Put a value in quotes if it begins with a brace.")
+            if key == "<<":
+                for base in value if isinstance(value, list) else [value]:
+                    if not isinstance(base, dict):
+                        raise self._error(key_node, "`<<` merges `name: value` lines, and nothing else.")
+                    merged = base | merged
+            elif own.setdefault(key, value) != value:
+                raise self._error(key_node, f"{key} is set a second time, to another value. Keep one.")
+        return merged | own
+
+    def _error(self, node: yaml.Node, problem: str) -> BadInput:
+        return BadInput(f"{self.origin}, line {node.start_mark.line + 1}: {problem}")

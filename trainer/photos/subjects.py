@@ -1,0 +1,33 @@
+"""What a run trains on, once it has been checked."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Photo(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    path: Path
+    digest: str
+    """SHA-256 of the file."""
+    width: int
+    """Once upright, like the height."""
+    height: int
+    caption: str | None = None
+    mask: Path | None = None
+    """A picture that is white where the loss counts. The photo's own path stands for its transparency."""
+
+
+class Subject(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    prompt: str
+    """For photos that have no caption."""
+    photos: tuple[Photo, ...]
+    weight: float = 1.0
+    class_prompt: str | None = None
+    class_dir: str | None = None
+    """The location as the user gave it, or None without prior preservation."""
+    class_photos: tuple[Photo, ...] = ()
+    """Those that exist already, up to the number wanted."""

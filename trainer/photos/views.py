@@ -1,0 +1,79 @@
+"""A view is one crop of a photo, at one size, mirrored or not: the unit that the latent cache stores."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps
+
+from .decoding import open_mask, open_photo
+from .subjects import Photo
+
+Size = tuple[int, int]
+
+# Few shapes make whole batches likely, and compiled blocks are compiled again for each.
+ASPECT_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
+
+
+def bucket(photo: Photo, resolution: int, multiple: int) -> Size:
+    """The size nearest to the photo's shape, of those with about the area of a square and sides that divide."""
+
+    def side(scale: float) -> int:
+        return max(1, round(resolution * scale / multiple)) * multiple
+
+    sizes = [(side(ratio**0.5), side(ratio**-0.5)) for ratio in ASPECT_RATIOS]
+    return min(sizes, key=lambda size: abs(math.log(size[0] / size[1] * photo.height / photo.width)))
+
+
+def covering(photo: Photo, size: Size) -> Size:
+    """The smallest size that has the photo's shape and leaves no part of `size` empty."""
+    scale = max(size[0] / photo.width, size[1] / photo.height)
+    return round(photo.width * scale), round(photo.height * scale)
+
+
+@dataclass(frozen=True)
+class View:
+    photo: Photo
+    size: Size
+    left: int = 0
+    """The crop's corner, like `top`, in the photo once it is scaled to cover `size` and mirrored."""
+    top: int = 0
+    flip: bool = False
+    interpolation: str = "lanczos"
+
+    @classmethod
+    def at(
+        cls, position: float, photo: Photo, size: Size, flip: bool = False, interpolation: str = "lanczos"
+    ) -> "View":
+        """The crop that lies `position`, from 0 to 1, along whichever side is too long."""
+        width, height = covering(photo, size)
+        left, top = round((width - size[0]) * position), round((height - size[1]) * position)
+        return cls(photo, size, left, top, flip, interpolation)
+
+    @property
+    def key(self) -> str:
+        """Equal for equal pixels, whatever the file is called."""
+        identity = (self.photo.digest, self.size, self.left, self.top, self.flip, self.interpolation)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    @property
+    def geometry(self) -> tuple[int, int, int, int, int, int]:
+        return self.photo.height, self.photo.width, self.top, self.left, self.size[1], self.size[0]
+
+    def pixels(self) -> Image.Image:
+        return self._cut(open_photo(self.photo.path), Image.Resampling[self.interpolation.upper()])
+
+    def mask(self) -> Image.Image | None:
+        if self.photo.mask is None:
+            return None
+        mask = open_mask(self.photo.mask, transparency=self.photo.mask == self.photo.path)
+        return self._cut(mask, Image.Resampling.BILINEAR)
+
+    def _cut(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
+        # Only the crop is resampled: the whole of a thin strip, scaled up to cover, could be enormous.
+        width, height = covering(self.photo, self.size)
+        left, right = (x * image.width / width for x in (self.left, self.left + self.size[0]))
+        top, bottom = (y * image.height / height for y in (self.top, self.top + self.size[1]))
+        return (ImageOps.mirror(image) if self.flip else image).resize(
+            self.size, resampling, (left, top, right, bottom)
+        )
