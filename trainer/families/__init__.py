@@ -4,14 +4,20 @@ from ..config import Settings
 from ..models import Model
 from .base import Family
 from .flux import Flux
+from .flux2 import Flux2Klein
 from .objectives import Objective, Tensors
 from .sd import StableDiffusion
+from .sd3 import StableDiffusion3
+from .sdxl import StableDiffusionXL
 
 __all__ = ["Family", "Objective", "Tensors", "family_for"]
 
 FAMILIES: dict[str, type[Family]] = {
     "flux": Flux,
+    "flux2": Flux2Klein,
     "sd": StableDiffusion,
+    "sd3": StableDiffusion3,
+    "sdxl": StableDiffusionXL,
 }
 
 

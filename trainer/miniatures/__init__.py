@@ -10,15 +10,18 @@ from torch import nn
 
 from ..seeds import derive_seed
 from . import pipelines
-from .tokenizers import clip_tokenizer, t5_tokenizer
+from .tokenizers import clip_tokenizer, qwen_tokenizer, t5_tokenizer
 
-__all__ = ["KINDS", "build", "clip_tokenizer", "t5_tokenizer"]
+__all__ = ["KINDS", "build", "clip_tokenizer", "qwen_tokenizer", "t5_tokenizer"]
 
 _PIPELINES: dict[str, Callable[[], Any]] = {
     "flux": partial(pipelines.flux, dev=True),
     "flux-schnell": partial(pipelines.flux, dev=False),
     "sd": partial(pipelines.sd, version=1),
     "sd2-v": partial(pipelines.sd, version=2),
+    "sdxl": pipelines.sdxl,
+    "sd3": pipelines.sd3,
+    "flux2": pipelines.flux2,
 }
 KINDS = tuple(_PIPELINES)
 
@@ -31,6 +34,8 @@ def build(kind: str, folder: Path) -> Path:
         if isinstance(component, nn.Module):
             _randomise(component, derive_seed(0, kind, name))
     _narrow_posterior(pipeline.vae)
+    if kind == "sdxl":
+        _overflow_fp16(pipeline.vae)
     pipeline.save_pretrained(folder)
     return Path(folder)
 
@@ -44,6 +49,10 @@ def _randomise(module: nn.Module, seed: int) -> None:
             parameter.normal_(std=parameter[0].numel() ** -0.5, generator=generator)
         else:
             parameter.normal_(mean=0.0 if name.endswith("bias") else 1.0, std=0.1, generator=generator)
+    stored = module.state_dict()
+    for name, buffer in module.named_buffers():
+        if name in stored and buffer.is_floating_point():
+            buffer += 0.5 * torch.rand(buffer.shape, generator=generator)
 
 
 @torch.no_grad()
@@ -51,3 +60,10 @@ def _narrow_posterior(vae: Any) -> None:
     """As with a trained VAE, let the picture decide its latent far more than the draw does."""
     _, log_variance = vae.quant_conv.bias.chunk(2)
     log_variance -= 6
+
+
+@torch.no_grad()
+def _overflow_fp16(vae: Any) -> None:
+    """Give the VAE the fault of SDXL's: activations beyond fp16's range, just before a norm brings them back."""
+    for block in (vae.encoder.mid_block, vae.decoder.up_blocks[-1]):
+        block.resnets[-1].conv2.weight *= 1e5

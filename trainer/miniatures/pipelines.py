@@ -5,7 +5,7 @@ from typing import Any
 import diffusers
 import transformers
 
-from .tokenizers import clip_tokenizer, t5_tokenizer
+from .tokenizers import clip_tokenizer, qwen_tokenizer, t5_tokenizer
 
 RESOLUTION = 32
 LATENT_SIZE = 8
@@ -36,6 +36,36 @@ def flux(*, dev: bool) -> diffusers.DiffusionPipeline:
     )
 
 
+def flux2() -> diffusers.DiffusionPipeline:
+    tokenizer = qwen_tokenizer(TOKENS)
+    qwen = transformers.Qwen3Config(
+        vocab_size=len(tokenizer),
+        hidden_size=8,
+        intermediate_size=16,
+        num_hidden_layers=28,  # the pipeline reads layers 9, 18 and 27
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=4,
+        tie_word_embeddings=True,
+    )
+    return diffusers.Flux2KleinPipeline(
+        transformer=diffusers.Flux2Transformer2DModel(
+            in_channels=16,
+            num_layers=2,
+            num_single_layers=2,
+            num_attention_heads=2,
+            attention_head_dim=16,
+            axes_dims_rope=(4, 4, 4, 4),
+            joint_attention_dim=3 * 8,
+            guidance_embeds=False,
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        vae=_vae(diffusers.AutoencoderKLFlux2),
+        text_encoder=transformers.Qwen3ForCausalLM(qwen),
+        tokenizer=tokenizer,
+    )
+
+
 def sd(*, version: int) -> diffusers.DiffusionPipeline:
     if version == 1:
         scheduler = diffusers.PNDMScheduler(**_BETAS, skip_prk_steps=True)
@@ -50,6 +80,53 @@ def sd(*, version: int) -> diffusers.DiffusionPipeline:
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
+    )
+
+
+def sdxl() -> diffusers.DiffusionPipeline:
+    return diffusers.StableDiffusionXLPipeline(
+        unet=_unet(
+            cross_attention_dim=16 + 24,
+            use_linear_projection=True,
+            transformer_layers_per_block=(1, 2),
+            addition_embed_type="text_time",
+            addition_time_embed_dim=8,
+            projection_class_embeddings_input_dim=24 + 6 * 8,
+        ),
+        scheduler=diffusers.EulerDiscreteScheduler(**_BETAS, timestep_spacing="leading"),
+        vae=_vae(scaling_factor=0.13025),
+        text_encoder=transformers.CLIPTextModel(_clip_config(16, layers=3)),
+        tokenizer=clip_tokenizer(),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(_clip_config(24)),
+        tokenizer_2=clip_tokenizer(pad_token="!"),
+        add_watermarker=False,
+    )
+
+
+def sd3() -> diffusers.DiffusionPipeline:
+    return diffusers.StableDiffusion3Pipeline(
+        transformer=diffusers.SD3Transformer2DModel(
+            sample_size=LATENT_SIZE,
+            in_channels=4,
+            out_channels=4,
+            num_layers=4,
+            dual_attention_layers=(0, 1),
+            qk_norm="rms_norm",
+            num_attention_heads=2,
+            attention_head_dim=12,
+            caption_projection_dim=24,
+            joint_attention_dim=48,
+            pooled_projection_dim=16 + 24,
+            pos_embed_max_size=16,
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=_vae(scaling_factor=1.5305, shift_factor=0.0609),
+        text_encoder=transformers.CLIPTextModelWithProjection(_clip_config(16)),
+        tokenizer=clip_tokenizer(),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(_clip_config(24)),
+        tokenizer_2=clip_tokenizer(pad_token="!"),
+        text_encoder_3=_t5(48),
+        tokenizer_3=t5_tokenizer(TOKENS),
     )
 
 

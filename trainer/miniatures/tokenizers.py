@@ -3,9 +3,14 @@
 import string
 
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTokenizer, T5Tokenizer
+from transformers import CLIPTokenizer, Qwen2Tokenizer, T5Tokenizer
 
 _BYTES = sorted(ByteLevel.alphabet())
+_CHAT = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
 
 
 def clip_tokenizer(pad_token: str = "<|endoftext|>") -> CLIPTokenizer:
@@ -20,6 +25,13 @@ def t5_tokenizer(max_length: int = 512) -> T5Tokenizer:
     pieces = ["▁", *characters, *(f"▁{character}" for character in characters)]
     vocab = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((piece, -1.0) for piece in pieces)]
     return T5Tokenizer(vocab=vocab, extra_ids=0, model_max_length=max_length)
+
+
+def qwen_tokenizer(max_length: int = 512) -> Qwen2Tokenizer:
+    tokenizer = Qwen2Tokenizer(vocab=_numbered([*_BYTES, "<|endoftext|>"]), merges=[], model_max_length=max_length)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
+    tokenizer.chat_template = _CHAT
+    return tokenizer
 
 
 def _numbered(tokens: list[str]) -> dict[str, int]:

@@ -1,0 +1,123 @@
+"""Training must speak to each model as its stock pipeline does: a model learns one photo even when it does not."""
+
+import copy
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.families.stock import HEIGHT, PROMPTS, WIDTH, Stock, calls_to
+from trainer.families.objectives import Flow
+from trainer.miniatures import KINDS
+
+GEOMETRY = torch.tensor([[300, 400, 5, 7, HEIGHT, WIDTH]] * len(PROMPTS))
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def stock(request, miniature):
+    return Stock.load(miniature(request.param))
+
+
+@pytest.fixture
+def pixels():
+    return torch.rand(2, 3, HEIGHT, WIDTH, generator=torch.Generator().manual_seed(1)) * 2 - 1
+
+
+@torch.no_grad()
+def assert_same_call(stock):
+    family, scheduler = stock.family, stock.pipeline.scheduler
+    sizes = {"original_size": (300, 400), "crops_coords_top_left": (5, 7)} if family.model.family == "sdxl" else {}
+    with calls_to(stock.denoiser) as calls:
+        stock.run(prompt=PROMPTS, guidance_scale=family.settings.guidance_scale, **sizes)
+    theirs = calls[1]
+    time = (scheduler.sigmas if isinstance(family.objective, Flow) else scheduler.timesteps)[1].float()
+    noisy = stock.unpacked(theirs.get("sample", theirs.get("hidden_states")))
+
+    with calls_to(stock.denoiser) as calls:
+        prediction = family.predict(stock.denoiser, noisy, time.expand(len(noisy)), stock.encode(PROMPTS), GEOMETRY)
+    (ours,) = calls
+
+    assert ours.keys() == theirs.keys()
+    theirs["timestep"] = theirs["timestep"].expand(len(noisy))
+    for name, expected in theirs.items():
+        if ours[name] is None:
+            assert expected is None or expected == {}, name
+        else:
+            assert_close(ours[name], expected, check_dtype=False, msg=lambda detail, name=name: f"{name}: {detail}")
+    assert_close(prediction, stock.unpacked(theirs["output"]))
+
+
+def test_the_denoiser_gets_the_same_inputs_as_in_the_pipeline(stock):
+    assert_same_call(stock)
+
+
+def test_flux_is_given_the_chosen_guidance_and_number_of_tokens(miniature):
+    assert_same_call(Stock.load(miniature("flux"), guidance_scale=3.5, max_sequence_length=20))
+
+
+def test_latents_are_normalised_as_the_pipeline_undoes_it(stock, pixels):
+    vae = stock.pipeline.vae
+    with torch.no_grad():
+        mean, std = stock.family.encode_pixels(vae, pixels)
+        posterior = vae.encode(pixels).latent_dist
+
+    def finish_on_our_latents(pipeline, step, time, state):
+        return {"latents": stock.packed(mean + 2 * std)}
+
+    with mock.patch.object(vae, "decode", wraps=vae.decode) as decode:
+        stock.run(prompt=PROMPTS, num_inference_steps=1, callback_on_step_end=finish_on_our_latents)
+    spread = 0 if stock.family.model.family == "flux2" else 2 * posterior.std  # its pipeline takes the mode
+    assert_close(decode.call_args.args[0], posterior.mean + spread)
+
+
+def test_cached_embeddings_make_the_picture_that_the_prompt_makes(stock):
+    expected = stock.run(prompt=PROMPTS[0], guidance_scale=4.0)
+    arguments = stock.family.pipeline_arguments(stock.encode(PROMPTS[:1]), stock.encode([""]), guidance=4.0)
+    without_text = {name: None for name in stock.pipeline.components if name.startswith(("text_encoder", "tokenizer"))}
+    pipeline = type(stock.pipeline).from_pipe(stock.pipeline, **without_text)
+    pipeline.set_progress_bar_config(disable=True)
+
+    assert_close(Stock(stock.family, pipeline).run(**arguments), expected, atol=1e-4, rtol=0)
+    assert (stock.run(prompt="a cat", guidance_scale=4.0) - expected).abs().max() > 1e-3
+
+
+def test_predict_never_reads_a_value_on_the_host(stock):
+    """On the meta device there are no values to read, and a host tensor does not mix with the others."""
+    denoiser = copy.deepcopy(stock.denoiser).to("meta")
+    text = {name: tensor.to("meta") for name, tensor in stock.encode(PROMPTS).items()}
+    noisy, time = torch.empty(2, 4, 8, 12, device="meta"), torch.empty(2, device="meta")
+    with calls_to(denoiser) as calls:
+        assert stock.family.predict(denoiser, noisy, time, text, GEOMETRY.to("meta")).shape == noisy.shape
+    assert all(value.is_meta for value in calls[0].values() if isinstance(value, torch.Tensor))
+
+
+def edited(source, folder, file, **values):
+    shutil.copytree(source, folder)
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | values))
+    return folder
+
+
+def test_sd_masks_the_padding_when_its_text_encoder_asks_for_it(miniature, tmp_path):
+    folder = edited(miniature("sd"), tmp_path / "sd", "text_encoder/config.json", use_attention_mask=True)
+    assert_same_call(Stock.load(folder))
+
+
+def test_sdxl_can_guide_away_from_the_empty_prompt_instead_of_zeros(miniature, tmp_path):
+    folder = edited(miniature("sdxl"), tmp_path / "sdxl", "model_index.json", force_zeros_for_empty_prompt=False)
+    test_cached_embeddings_make_the_picture_that_the_prompt_makes(Stock.load(folder))
+
+
+@torch.no_grad()
+def test_sdxl_latents_are_finite_in_an_fp16_run(miniature, pixels):
+    stock = Stock.load(miniature("sdxl"), mixed_precision="fp16")
+    family, vae = stock.family, stock.pipeline.vae
+    assert not family.encode_pixels(vae, pixels)[0].isfinite().all(), "the miniature should overflow, as SDXL's does"
+    assert all(part.isfinite().all() for part in family.encode_pixels(vae.to(family.vae_dtype), pixels))
+
+
+def test_a_vae_that_is_safe_in_fp16_stays_in_it(miniature, tmp_path):
+    folder = edited(miniature("sd"), tmp_path / "sd", "vae/config.json", force_upcast=False)
+    assert Stock.load(folder, mixed_precision="fp16").family.vae_dtype == torch.float16

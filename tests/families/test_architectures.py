@@ -1,0 +1,66 @@
+"""The full-size architectures, on the meta device and as toys."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks import architectures
+from tests.families.stock import PROMPTS, Stock
+from trainer.families import FAMILIES
+
+FAMILY = {"sd15": "sd", "sdxl": "sdxl", "sd35": "sd3", "flux": "flux", "flux2-klein": "flux2"}
+DENOISER_PARAMETERS = {
+    "sd15": 859_520_964,
+    "sdxl": 2_567_463_684,
+    "sd35": 2_243_171_520,
+    "flux": 11_901_408_320,
+    "flux2-klein": 3_875_544_576,
+}
+
+
+def count(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("kind", architectures.ARCHITECTURES)
+def test_blocks_are_not_nested_and_hold_most_of_the_published_parameters(kind):
+    denoiser = architectures.empty(kind, "unet" if kind in ("sd15", "sdxl") else "transformer")
+    names = FAMILIES[FAMILY[kind]].blocks
+    blocks = [module for module in denoiser.modules() if type(module).__name__ in names]
+
+    assert count(denoiser) == DENOISER_PARAMETERS[kind]
+    assert {type(block).__name__ for block in blocks} == set(names) - {"CLIPEncoderLayer"}
+    assert all(sum(type(part).__name__ in names for part in block.modules()) == 1 for block in blocks)
+    assert sum(map(count, blocks)) > 0.9 * count(denoiser)
+
+
+@pytest.mark.parametrize(
+    ("kind", "component", "parameters"),
+    [
+        ("sd15", "vae", 83_653_863),
+        ("flux", "vae", 83_819_683),
+        ("sd15", "text_encoder", 123_060_480),
+        ("sdxl", "text_encoder_2", 694_659_840),
+        ("flux", "text_encoder_2", 4_762_310_656),
+        ("flux2-klein", "text_encoder", 4_022_468_096),
+    ],
+)
+def test_encoders_have_the_published_number_of_parameters(kind, component, parameters):
+    assert count(architectures.empty(kind, component)) == parameters
+
+
+@pytest.mark.parametrize("kind", architectures.ARCHITECTURES)
+def test_the_stock_pipeline_loads_every_written_tensor_and_runs(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(architectures, "SHARD_BYTES", 100_000)
+    stock = Stock.load(architectures.write(kind, tmp_path, "cpu", shrink=True))
+
+    assert stock.family.model.family == FAMILY[kind]
+    assert stock.family.settings.resolution == (512 if kind == "sd15" else 1024)
+    for component in architectures.ARCHITECTURES[kind]:
+        files = (tmp_path / component).glob("*.safetensors")
+        written = {name.removeprefix("text_model."): t for file in files for name, t in load_file(file).items()}
+        network = getattr(stock.pipeline, component)
+        for name, parameter in network.named_parameters():
+            assert torch.equal(parameter, written[name.removeprefix("text_model.")].float()), name
+    picture = stock.run(prompt=PROMPTS[0], height=64, width=64, num_inference_steps=1)
+    assert picture.std() > 0
