@@ -1,3 +1,5 @@
+from typing import Literal
+
 from pydantic import PositiveInt
 
 from . import Group
@@ -7,12 +9,22 @@ class ReportingSettings(Group):
     """Previews and tracking"""
 
     validation_prompt: tuple[str, ...] = ()
-    """A prompt to preview during training. Repeat the flag for several."""
+    """A prompt to preview and score during training. Repeat the flag for several."""
     validation_steps: PositiveInt = 100
-    """Preview every so many steps."""
+    """Preview every so many steps, and also before the first step and after the last."""
+    validation_epochs: PositiveInt | None = None
+    """Preview every so many passes over the photos, in place of --validation_steps."""
     num_validation_images: PositiveInt = 4
     """How many pictures to make for each prompt."""
     num_inference_steps: PositiveInt = 25
     """Denoising steps for previews and class images (default: the model's own)."""
     validation_guidance_scale: float = 7.5
     """Guidance for previews and class images (default: the model's own)."""
+    dino_model: str = "facebook/dinov2-small"
+    """The model that compares previews with the photos: a Hub name, a folder, an s3:// URL, or none."""
+    clip_model: str = "openai/clip-vit-base-patch32"
+    """The model that compares previews with their prompts: a Hub name, a folder, an s3:// URL, or none."""
+    report_to: Literal["none", "wandb", "tensorboard", "all"] = "none"
+    """Where to send metrics and previews, besides the output. all means each one that is installed."""
+    logging_dir: str = "logs"
+    """The folder for TensorBoard's files, within the output unless the path is absolute."""

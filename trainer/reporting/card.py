@@ -1,0 +1,78 @@
+"""The export's README.md, in the form that the Hugging Face Hub reads."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import __version__
+from .history import History
+from .usage import loading_code, trigger_phrases
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def model_card(history: History) -> str:
+    job, settings = history.job, history.job.settings
+    source, lora = job.model.source, settings.method == "lora"
+    licence = _licence(job.model.path)
+    header: dict[str, Any] = {
+        **({"base_model": source} if HUB_NAME.fullmatch(source) and not Path(source).exists() else {}),
+        **licence,
+        "library_name": "diffusers",
+        "pipeline_tag": "text-to-image",
+        "instance_prompt": trigger_phrases(job)[0],
+        "tags": ["text-to-image", "diffusers", "dreambooth", job.model.family, *(["lora"] if lora else [])],
+    }
+    if history.previews:
+        last = history.previews[-1].pictures
+        header["widget"] = [{"text": prompt, "output": {"url": files[0]}} for prompt, files in last.items()]
+
+    kind = f"A rank {settings.rank} LoRA for" if lora else "A full fine-tune of"
+    photos = sum(len(subject.photos) for subject in job.subjects)
+    name = licence.get("license_name") or licence.get("license")
+    paragraphs = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
+        "# DreamBooth LoRA" if lora else "# DreamBooth fine-tune",
+        f"{kind} {_code(source)}, trained with dreamfleet {__version__} on {photos} photo{'s' * (photos != 1)} "
+        f"for {history.step} steps at {settings.resolution} px, with a batch of {job.global_batch_size} "
+        f"and a learning rate of {settings.learning_rate:g}.",
+        "## Trigger phrase",
+        *map(_code, trigger_phrases(job)),
+        "## Use",
+        "In this folder:",
+        _block(loading_code(job, "."), "python"),
+        "## Licence",
+        "These weights derive from the base model, so its licence applies to them"
+        + (f": {_code(name)}." if name else ". Its files do not name one: ask where you got it."),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _licence(model: Path) -> dict[str, str]:
+    """The licence fields of the base model's own card."""
+    try:
+        front = re.match(r"\s*---\s*\n(.*?)\n---", (model / "README.md").read_text("utf-8-sig", "replace"), re.DOTALL)
+        card = yaml.safe_load(front[1]) if front else None
+    except (OSError, yaml.YAMLError):
+        return {}
+    if not isinstance(card, dict):
+        return {}
+    fields = {key: card[key] for key in ("license", "license_name") if isinstance(card.get(key), str)}
+    link = str(card.get("license_link"))
+    return fields | {"license_link": link} if link.startswith("https://") else fields  # a relative one would dangle
+
+
+def _fence(text: str, shortest: int) -> str:
+    """More backticks than the text has in a row, so that it cannot end its own quotation."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    fence, padding = _fence(text, 1), " " * ("`" in text)
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+
+
+def _block(text: str, language: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"

@@ -1,0 +1,56 @@
+"""Experiment trackers. Each is imported only when it is asked for."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Protocol
+
+from ...config import Settings
+from ...errors import BadInput
+from ..verdict import Preview
+
+if TYPE_CHECKING:
+    from ..history import History
+
+
+class Tracker(Protocol):
+    def step(self, step: int, row: dict[str, float]) -> None: ...
+
+    def preview(self, preview: Preview, recommended: int | None) -> None: ...
+
+    def export(self, files: list[str]) -> None: ...
+
+    def flush(self) -> list[str]:
+        """Bring the tracker's files in the output up to date, and name them. It is also called after `close`."""
+
+    def close(self, state: str) -> None: ...
+
+
+def chosen_trackers(settings: Settings) -> list[str]:
+    if settings.report_to == "all":
+        return [name for name in ("tensorboard", "wandb") if find_spec(name)]
+    return [] if settings.report_to == "none" else [settings.report_to]
+
+
+def check(settings: Settings) -> None:
+    """Refuse, before any worker starts, a tracker that could not work."""
+    names = chosen_trackers(settings)
+    for name in names:
+        if not find_spec(name):
+            raise BadInput(f"--report_to {name} needs the {name} package. Install it with: pip install {name}")
+    if "wandb" in names:
+        from .wandb import check_login
+
+        check_login()
+
+
+def open_trackers(history: "History") -> list[Tracker]:
+    names = chosen_trackers(history.job.settings)
+    trackers: list[Tracker] = []
+    if "tensorboard" in names:
+        from .tensorboard import TensorBoard
+
+        trackers.append(TensorBoard(history))
+    if "wandb" in names:
+        from .wandb import WandB
+
+        trackers.append(WandB(history))
+    return trackers

@@ -1,0 +1,69 @@
+"""Lines for the user to paste. Whatever came from them is quoted, for Python or for the shell."""
+
+import shlex
+from pathlib import Path
+
+from ..job import Job
+from ..storage import is_remote
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+
+
+def output_location(job: Job) -> str:
+    output = job.settings.output_dir
+    return output.rstrip("/") if is_remote(output) else str(Path(output).expanduser().absolute())
+
+
+def run_name(job: Job) -> str:
+    return output_location(job).rpartition("/")[2]
+
+
+def trigger_phrases(job: Job) -> list[str]:
+    """One for each subject. Where every photo has a caption and there is no prompt, a caption is the best guide."""
+    return [subject.prompt or subject.photos[0].caption or "" for subject in job.subjects]
+
+
+def export_command(job: Job, step: int) -> str:
+    checkpoint = f"{output_location(job)}/checkpoint-{step}"
+    return shlex.join(["dreamfleet", "export", checkpoint, f"./{run_name(job)}-step-{step}"])
+
+
+def sample_command(job: Job) -> str:
+    return shlex.join(["dreamfleet", "sample", output_location(job), "--prompt", _prompt(job)])
+
+
+def loading_code(job: Job, location: str) -> str:
+    """Stock diffusers code that makes a picture with the export at `location`."""
+    settings, model = job.settings, job.model
+    downloads: list[str] = []
+
+    def local(source: str, folder: str) -> str:
+        if not is_remote(source):
+            return source
+        command = shlex.join(["aws", "s3", "sync", source, folder, "--exclude", "checkpoint-*"])
+        downloads.append(f"# First: {' '.join(command.splitlines())}")
+        return folder
+
+    dtype = "torch.float16" if model.family in ("sd", "sdxl") else "torch.bfloat16"
+    result = local(location, "result")
+    if settings.method == "lora":
+        base = local(model.source, "base")
+        loader = "from_single_file" if base.endswith(".safetensors") else "from_pretrained"
+        choices = {"revision": settings.revision, "variant": model.variant}
+        options = "".join(f", {name}={value!r}" for name, value in choices.items() if value)
+        load = [
+            f"pipe = {model.pipeline_class}.{loader}({base!r}{options}, torch_dtype={dtype})",
+            f"pipe.load_lora_weights({result!r}, weight_name={LORA_FILE!r})",
+        ]
+    else:
+        load = [f"pipe = {model.pipeline_class}.from_pretrained({result!r}, torch_dtype={dtype})"]
+    sampling = (
+        f"num_inference_steps={settings.num_inference_steps}, guidance_scale={settings.validation_guidance_scale}"
+    )
+    call = [f"prompt = {_prompt(job)!r}", f"pipe(prompt=prompt, {sampling}).images[0].save('picture.png')"]
+    imports = ["import torch", f"from diffusers import {model.pipeline_class}", ""]
+    return "\n".join([*downloads, *imports, *load, "pipe.to('cuda')", "", *call])
+
+
+def _prompt(job: Job) -> str:
+    return (*job.settings.validation_prompt, *trigger_phrases(job))[0]

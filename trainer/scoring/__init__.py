@@ -1,0 +1,5 @@
+"""Scores for generated pictures, after the DreamBooth paper's. They run on the CPU, and leave the GPU to training."""
+
+from .scorer import Scorer
+
+__all__ = ["Scorer"]

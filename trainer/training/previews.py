@@ -1,0 +1,95 @@
+"""Previews: all ranks make the pictures, and rank 0 scores and reports them."""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from ..checkpoints import Checkpoints
+from ..engine.world import World
+from ..job import Job
+from ..reporting import Reporter
+from ..seeds import derive_seed
+from .sampling import Sampler
+
+if TYPE_CHECKING:
+    from ..scoring import Scorer
+
+log = logging.getLogger(__name__)
+
+
+def preview_prompts(job: Job) -> list[str]:
+    """The user's prompts, then the class prompts, which show whether the subject is taking over its class."""
+    if not job.settings.validation_prompt:
+        return []
+    class_prompts = (subject.class_prompt for subject in job.subjects if subject.class_prompt)
+    return list(dict.fromkeys([*job.settings.validation_prompt, *class_prompts]))
+
+
+def preview_interval(job: Job) -> int:
+    if epochs := job.settings.validation_epochs:
+        photos = sum(len(subject.photos) for subject in job.subjects)
+        return epochs * math.ceil(photos / job.global_batch_size)
+    return job.settings.validation_steps
+
+
+class Previews:
+    """Making one, and `make`, are collective. All ranks give the same answers."""
+
+    def __init__(
+        self,
+        job: Job,
+        world: World,
+        sampler: Sampler,
+        fixed_noise_loss: Callable[[], float],
+        reporter: Reporter | None,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.job, self.world, self.sampler, self.fixed_noise_loss = job, world, sampler, fixed_noise_loss
+        self.reporter, self.checkpoints = reporter, checkpoints
+        self.prompts, self.interval = preview_prompts(job), preview_interval(job)
+        self._agree()
+
+    def due(self, step: int) -> bool:
+        scheduled = step % self.interval == 0 or step == self.job.settings.max_train_steps
+        return bool(self.prompts) and scheduled and step > self._latest
+
+    def make(self, step: int) -> None:
+        settings = self.job.settings
+        # The same seeds at every step, so that only the training changes from one preview to the next.
+        seeds = [derive_seed(settings.seed, "preview", index) for index in range(settings.num_validation_images)]
+        made = iter(self.sampler.generate([(prompt, seed) for prompt in self.prompts for seed in seeds]))
+        pictures = {prompt: [next(made) for _ in seeds] for prompt in self.prompts}
+        loss = self.fixed_noise_loss()
+        if self.reporter:
+            self.reporter.preview(step, pictures, self._scores(pictures) | {"fixed_noise_loss": loss})
+        self._agree()
+
+    def wants_checkpoint(self, step: int) -> bool:
+        """Whether the preview just made is the best so far, so that its weights are worth having."""
+        return step == self._recommended
+
+    def _agree(self) -> None:
+        """Learn from rank 0 where the previews stand, which after a restart only it knows."""
+        latest, recommended = -1, None
+        if self.reporter and (history := self.reporter.history).previews:
+            latest, recommended = history.previews[-1].step, history.verdict.recommended
+        self._latest, self._recommended = self.world.gather((latest, recommended))[0]
+        if self._recommended:
+            self.checkpoints.keep(self._recommended)
+
+    def _scores(self, pictures: dict[str, list[Image.Image]]) -> dict[str, float]:
+        try:
+            return self._scorer.score(pictures)
+        except Exception as error:  # a score is never worth the run
+            log.warning("Could not score the preview: %r", error)
+            return {}
+
+    @cached_property
+    def _scorer(self) -> "Scorer":
+        from ..scoring import Scorer
+
+        return Scorer.load(self.job.settings, self.job.subjects, self.job.cache_dir)
