@@ -10,7 +10,7 @@ from .photos import Subject
 
 
 class Layout(BaseModel):
-    """How the job is laid out on each GPU. It changes speed and memory, and the result only by rounding."""
+    """How the job is laid out on each GPU. The last three fields trade precision; the others change only rounding."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -22,6 +22,12 @@ class Layout(BaseModel):
     keep_gathered: bool = False
     """At stage 3, hold gathered weights from the forward pass to the backward pass, and so gather them only once."""
     compile: bool = False
+    cuda_graph: bool = False
+    stochastic_rounding: bool = False
+    """Keep no fp32 master weights, and round each update up or down at random so that small ones survive on average."""
+    eight_bit_adam: bool = False
+    fp8_frozen: bool = False
+    """Store frozen weights in 8 bits."""
 
 
 class Job(BaseModel):
@@ -38,6 +44,10 @@ class Job(BaseModel):
     """This run's scratch folder on this node."""
     cache_dir: Path
     """This node's caches, which outlive the run: latents, text embeddings, compiled kernels, downloads."""
+
+    @property
+    def trained_text_encoders(self) -> tuple[str, ...]:
+        return self.model.trainable_text_encoders if self.settings.train_text_encoder else ()
 
     @property
     def global_batch_size(self) -> int:

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 WEIGHT = "weight"
+EMA = "ema"
 
 Scalars = dict[str, int | float]
 

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 # A rank may wait hours for another's download or upload. Noticing dead peers is the launcher's job.
 PATIENCE = timedelta(days=7)
+# No such wait goes through NCCL, so there a long one means a GPU that hangs, which the launcher cannot see.
+GPU_PATIENCE = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,13 @@ class World:
     def join(cls) -> Self:
         """Meet the other ranks, as named by the variables that the launcher set."""
         local_rank = int(os.environ["LOCAL_RANK"])
-        device = torch.device("cpu")
+        device, backend, patience = torch.device("cpu"), "gloo", PATIENCE
         if torch.cuda.is_available():
             # Where the scheduler gives each task a GPU of its own, that GPU is device 0 whatever the local rank.
             device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+            backend, patience = "nccl", GPU_PATIENCE
+        dist.init_process_group(backend, timeout=patience)
         control = dist.new_group(backend="gloo", timeout=PATIENCE)
         return cls(dist.get_rank(), dist.get_world_size(), local_rank, device, control)
 
@@ -57,3 +60,8 @@ class World:
 
     def barrier(self) -> None:
         dist.barrier(group=self.control)
+
+    def leave(self) -> None:
+        """Together, so that no rank reports success before all have stored their part."""
+        self.barrier()
+        dist.destroy_process_group()

@@ -18,6 +18,14 @@ class HardwareSettings(Group):
     """Keep the weights in host memory, at ZeRO stage 3 (default: only when nothing else fits)."""
     gradient_checkpointing: bool = False
     """Recompute every block in the backward pass (default: only as many as memory demands)."""
+    use_8bit_adam: bool = False
+    """Keep AdamW's moments in one byte each (default: only when fp32 does not fit on the GPU)."""
+    stochastic_rounding: bool = False
+    """Keep no fp32 copy of the trained weights, and round updates at random (default: only when a copy does not fit)."""
+    fp8_base: bool = False
+    """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit on the GPU)."""
+    allow_tf32: bool = False
+    """Let fp32 matrix products round their inputs to TF32, on Ampere and later."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Compile the denoiser's blocks. auto does so on a GPU when the run is long enough to repay it."""
     gpu_memory: PositiveFloat | None = None

@@ -1,11 +1,24 @@
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from . import Group
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
+TEXT_ENCODER_LAYERS = "q_proj,k_proj,v_proj,out_proj"
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 class TrainingSettings(Group):
@@ -54,6 +67,8 @@ class TrainingSettings(Group):
     lr_power: PositiveFloat = 1.0
     """The power of the polynomial schedule."""
 
+    optimizer: Annotated[Literal["adamw", "adafactor", "prodigy"], BeforeValidator(_lower)] = "adamw"
+    """The update rule. Adafactor keeps almost no state. Prodigy finds its own rate, and needs --zero_stage 0."""
     adam_beta1: Fraction = 0.9
     """Decay of the gradient's running mean."""
     adam_beta2: Fraction = 0.999
@@ -64,8 +79,24 @@ class TrainingSettings(Group):
     """The denoiser's weight decay (default: by family)."""
     adam_weight_decay_text_encoder: NonNegativeFloat | None = None
     """The text encoders' weight decay (default: the denoiser's)."""
+    prodigy_beta3: Fraction | None = None
+    """Decay of Prodigy's estimate of the rate (default: the square root of beta2)."""
+    prodigy_decouple: bool = True
+    """Decay Prodigy's weights as AdamW does."""
+    prodigy_use_bias_correction: bool = True
+    """Give Prodigy Adam's bias correction."""
+    prodigy_safeguard_warmup: bool = True
+    """Keep a warm-up from inflating Prodigy's estimate."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
+    use_ema: bool = False
+    """Keep a moving average of the trained weights, and export that."""
+    ema_decay: Fraction = 0.99
+    """How much of the average each step keeps. Early steps keep less."""
+
+    def adapted_layers(self, *, is_denoiser: bool) -> list[str]:
+        layers = self.lora_layers if is_denoiser else TEXT_ENCODER_LAYERS
+        return [layer.strip() for layer in (layers or "").split(",") if layer.strip()]
 
     @model_validator(mode="before")
     @classmethod

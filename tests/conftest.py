@@ -1,0 +1,53 @@
+import os
+
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dreamfleet-tests",
+    AWS_SECRET_ACCESS_KEY="dreamfleet-tests",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    CUDA_VISIBLE_DEVICES="",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+import functools
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """The folder of a tiny pipeline with random weights: `miniature("flux")`."""
+    from trainer import miniatures
+
+    return functools.cache(lambda kind: miniatures.build(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A folder of five drawn photos. Copy it before changing it."""
+    from trainer.demo.pictures import draw_subject
+
+    return draw_subject(tmp_path_factory.mktemp("photos"), side=48)
+
+
+@pytest.fixture
+def settings(miniature, photos, tmp_path):
+    """The settings of a tiny job, for `harness.train(**settings("sd", rank=4))`. `name` names its output."""
+
+    def settings(kind="flux", name="output", **changes):
+        return {
+            "pretrained_model_name_or_path": str(miniature(kind)),
+            "instance_data_dir": str(photos),
+            "instance_prompt": "a photo of sks toy",
+            "output_dir": str(tmp_path / name),
+            "work_dir": str(tmp_path / f"work-{name}"),
+            "max_train_steps": 3,
+            "learning_rate": 1e-3,
+            "num_inference_steps": 2,
+        } | changes
+
+    return settings

@@ -1,0 +1,18 @@
+"""What the harness's fork server imports once, for every rank that it starts."""
+
+import diffusers
+import transformers
+
+from trainer.engine.ops import forbid_compiling
+from trainer.models.catalog import ROWS
+from trainer.reporting.console import setup_logging
+
+setup_logging(0)
+forbid_compiling()
+
+import trainer.training.run  # noqa: E402, F401
+
+# Both libraries import a class only when it is first asked for.
+for row in ROWS:
+    getattr(diffusers, row.pipeline_class), getattr(diffusers, row.denoiser_class)
+_ = transformers.CLIPTextModel, transformers.T5EncoderModel

@@ -1,0 +1,1 @@
+"""A whole real run on a miniature model, offline."""

@@ -1,0 +1,141 @@
+"""What the training loop asks of an engine, and the part of it that is the same with and without DeepSpeed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..job import Job
+from ..seeds import derive_seed
+from .optimizers import Rule
+from .packs import Partition
+from .state import EMA, WEIGHT, Scalars, Shard, Weights
+from .units import Assembly
+from .world import World
+
+READERS = 8
+"""Threads that read weights at once: one cannot keep a fast disk or the GPU's bus busy."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tensors: Mapping[str, Tensor]
+    seed: int
+    """For dropout."""
+
+
+class Engine(ABC):
+    """Holds the weights and optimizer state of the assembly, and trains it."""
+
+    def __init__(self, job: Job, world: World, assembly: Assembly, rule: Rule, masters: list[Partition]) -> None:
+        self.settings = job.settings
+        self.world = world
+        self.assembly = assembly
+        self.rule = rule
+        self.masters = masters
+        self._averages = [torch.zeros_like(m.weights, dtype=torch.float32) for m in masters if job.settings.use_ema]
+
+    def load(self, weights: Weights, *, frozen: bool = True) -> None:
+        """Fill the trained weights, and the frozen ones too. A rank reads only the elements that it holds."""
+
+        def fill(shard: Shard) -> None:
+            shard.values.copy_(weights.read(shard.name, shard.start, shard.stop))
+
+        with ThreadPoolExecutor(READERS) as readers:
+            list(readers.map(fill, _weight_shards([*self.masters, *(self._frozen() if frozen else ())])))
+        for average, master in zip(self._averages, self.masters, strict=False):
+            average.copy_(master.weights.detach())
+        self._publish()
+
+    def step(self, step: int, batches: Sequence[MicroBatch], rates: Mapping[str, float]) -> Tensor:
+        """Make one update, or none if the gradient is not finite.
+
+        Returns the losses averaged over the global batch, then the gradient's norm, still on the device.
+        """
+        for group in self.rule.optimizer.param_groups:
+            group["lr"] = rates[group["component"]]
+        losses = []
+        for index, batch in enumerate(batches):
+            self._seed(batch.seed)
+            losses.append(self._backward(batch.tensors, last=index == len(batches) - 1))
+        self._seed(derive_seed(self.settings.seed, "rounding", step))  # replicas must round alike
+        norm = self._update()
+        decay = min(self.settings.ema_decay, (1 + step) / (10 + step))
+        for average, master in zip(self._averages, self.masters, strict=False):
+            average.lerp_(master.weights.detach().float(), 1 - decay)
+
+        mean = torch.stack(losses).mean(0) / self.world.size
+        if self.world.size > 1:
+            dist.all_reduce(mean)
+        return torch.cat([mean, norm.to(mean).reshape(1)])
+
+    def shards(self) -> list[Shard]:
+        shards = [*_weight_shards(self.masters), *self.rule.shards()]
+        for average, master in zip(self._averages, self.masters, strict=False):
+            shards += master.shards(EMA, average)
+        return shards
+
+    def scalars(self) -> Scalars:
+        return self.rule.scalars() | (self._loss_scale() if self.settings.mixed_precision == "fp16" else {})
+
+    def resume(self, scalars: Scalars) -> None:
+        self.rule.resume(scalars)
+        if self.settings.mixed_precision == "fp16" and "loss_scale" in scalars:
+            self._set_loss_scale(scalars["loss_scale"], int(scalars["steps_at_loss_scale"]))
+        self._publish()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the trained parameters, in the same order on every rank."""
+        return {span.name: span.shape for _, pack in self.assembly.flats("trained") for span in pack.spans}
+
+    def gatherer(self, slot: str) -> Callable[[str], Tensor]:
+        """A collective that brings one whole trained parameter to rank 0. Its result elsewhere is meaningless."""
+        shapes = self.shapes()
+        owned = {shard.name: shard for shard in self.shards() if shard.slot == slot and shard.owned}
+
+        def gather(name: str) -> Tensor:
+            whole = torch.zeros(shapes[name], device=self.world.device)
+            if shard := owned.get(name):
+                whole.view(-1)[shard.start : shard.stop] = shard.values
+            if self.world.size > 1:
+                dist.reduce(whole, dst=0)
+            return whole
+
+        return gather
+
+    def _seed(self, seed: int) -> None:
+        device = self.world.device
+        generator: Any = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        generator.manual_seed(seed)
+
+    def _frozen(self) -> list[Partition]:
+        return [Partition(flat, pack.spans) for flat, pack in self.assembly.flats("frozen")]
+
+    @abstractmethod
+    def _backward(self, batch: Mapping[str, Tensor], last: bool) -> Tensor:
+        """Add the gradient of one micro-batch's first loss to this update's, and return all its losses."""
+
+    @abstractmethod
+    def _update(self) -> Tensor:
+        """Average, clip and apply the gradient. Returns its norm."""
+
+    @abstractmethod
+    def _publish(self) -> None:
+        """Make the weights that the model computes with equal the master weights."""
+
+    @abstractmethod
+    def _loss_scale(self) -> Scalars: ...
+
+    @abstractmethod
+    def _set_loss_scale(self, scale: float, steps: int) -> None: ...
+
+
+def _weight_shards(partitions: Iterable[Partition]) -> list[Shard]:
+    return [shard for partition in partitions for shard in partition.shards(WEIGHT, partition.weights)]

@@ -1,0 +1,40 @@
+"""From stock models with no weights to an engine that is ready to load and train them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..job import Job
+from .base import Engine
+from .kernels import can_compile, compile_blocks
+from .plain import PlainEngine
+from .units import DTYPES, Assembly, Storage
+from .world import World
+from .zero import ZeroEngine
+
+
+def build_engine(
+    job: Job,
+    world: World,
+    components: Mapping[str, nn.Module],
+    blocks: Sequence[str],
+    losses: Callable[[Mapping[str, Tensor]], Tensor],
+) -> Engine:
+    """`components` are on the meta device. `losses` calls them, and the first of its results is the one to minimise."""
+    layout = job.layout
+    dtype = DTYPES[job.settings.mixed_precision]
+    frozen_dtype = torch.float8_e4m3fn if layout.fp8_frozen else dtype
+    storage = Storage(world.device, dtype, frozen_dtype, world.size)
+    assemble = partial(Assembly, components, blocks, losses, storage)
+    engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())
+
+    denoiser = [unit for unit in engine.assembly.blocks if unit.component == job.model.denoiser]
+    # The first blocks, because theirs are the activations that would otherwise be held the longest.
+    for unit in denoiser[: math.ceil(layout.recompute * len(denoiser))]:
+        unit.recompute = True
+    if layout.compile and can_compile(world.device):
+        compile_blocks(denoiser)
+    return engine

@@ -1,0 +1,98 @@
+"""AdamW with one byte for each moment, scaled block by block as in Dettmers et al., 2022.
+
+Blocks start where parameters start, so the state means the same on any number of ranks. A code is a root of its share
+of the block's largest value, which spends the precision on small values. Codes round at random: a second moment moves
+by a thousandth in a step, and would otherwise never move at all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...job import Job
+from ..kernels import can_compile
+from ..packs import ALIGNMENT, Partition, round_up
+from ..state import Shard
+from .piecewise import PiecewiseRule, Update, store
+
+TINY = 1e-37
+
+
+@dataclass(frozen=True)
+class Moments:
+    """One row for each block. The fields' names are the slots' names in a checkpoint."""
+
+    exp_avg_code: Tensor
+    exp_avg_sq_code: Tensor
+    exp_avg_scale: Tensor
+    exp_avg_sq_scale: Tensor
+
+    def __getitem__(self, blocks: slice) -> "Moments":
+        return Moments(*(getattr(self, field.name)[blocks] for field in fields(self)))
+
+
+class AdamW8bit(PiecewiseRule):
+    def __init__(self, job: Job, groups: list[dict[str, Any]], device: torch.device) -> None:
+        super().__init__(job, groups, device)
+        fused = device.type == "cuda" and job.settings.compile != "off" and can_compile(device)
+        self._update = torch.compile(_update, dynamic=True) if fused else _update
+        self._blocks_at_once = 2**20 if fused else 2**15  # bounds the fp32 temporaries, of which fusing leaves none
+
+    def allocate(self, masters: list[Partition]) -> None:
+        super().allocate(masters)
+        self._moments = {}
+        for master in masters:
+            zeros, blocks = master.weights.new_zeros, master.weights.numel() // ALIGNMENT
+            codes = (zeros(blocks, ALIGNMENT, dtype=dtype) for dtype in (torch.int8, torch.uint8))
+            scales = (zeros(blocks, 1, dtype=torch.float32) for _ in range(2))
+            self._moments[master] = Moments(*codes, *scales)
+
+    def _apply(self, master: Partition, gradient: Tensor, update: Update) -> None:
+        betas, epsilon = (self.settings.adam_beta1, self.settings.adam_beta2), self.settings.adam_epsilon
+        weights, gradient = master.weights.detach().view(-1, ALIGNMENT), gradient.view(-1, ALIGNMENT)
+        for start in range(0, len(weights), self._blocks_at_once):
+            blocks = slice(start, start + self._blocks_at_once)
+            self._update(weights[blocks], gradient[blocks], self._moments[master][blocks], update, betas, epsilon)
+
+    def shards(self) -> Iterator[Shard]:
+        for master, moments in self._moments.items():
+            for slot in ("exp_avg_code", "exp_avg_sq_code"):
+                yield from master.shards(slot, getattr(moments, slot).view(-1))
+            for span in (span for span in master.spans if span.length):
+                shape = (_blocks(torch.Size(span.shape).numel()),)
+                held = slice(_blocks(span.offset), _blocks(span.offset + span.length))
+                for slot in ("exp_avg_scale", "exp_avg_sq_scale"):
+                    scales = getattr(moments, slot).view(-1)[held]
+                    yield Shard(span.name, slot, shape, _blocks(span.start), scales, master.owned)
+
+
+def _blocks(elements: int) -> int:
+    return round_up(elements, ALIGNMENT) // ALIGNMENT
+
+
+def _update(
+    weights: Tensor, raw: Tensor, moments: Moments, update: Update, betas: tuple[float, float], epsilon: float
+) -> None:
+    gradient = update.gradient(raw)
+    first = moments.exp_avg_code / 127
+    first = (first * first.abs() * moments.exp_avg_scale).lerp(gradient, update.mixing(1 - betas[0]))
+    second = (moments.exp_avg_sq_code / 255).square().square() * moments.exp_avg_sq_scale
+    second = second.lerp(gradient.square(), update.mixing(1 - betas[1]))
+
+    direction = first / (1 - betas[0] ** update.count) / ((second / (1 - betas[1] ** update.count)).sqrt() + epsilon)
+    store(weights, weights.float() * update.retained - update.rate * direction)
+
+    moments.exp_avg_scale.copy_(first.abs().amax(1, keepdim=True))
+    moments.exp_avg_sq_scale.copy_(second.amax(1, keepdim=True))
+    first = first.sign() * (first.abs() / (moments.exp_avg_scale + TINY)).sqrt()
+    second = (second / (moments.exp_avg_sq_scale + TINY)).sqrt().sqrt()
+    moments.exp_avg_code.copy_(_round(first * 127).clamp(-127, 127))
+    # Never down to zero, from where the first moment's rounding error would become a huge step.
+    moments.exp_avg_sq_code.copy_(torch.where(second > 0, _round(second * 255).clamp(1, 255), 0))
+
+
+def _round(values: Tensor) -> Tensor:
+    return (values + torch.rand_like(values)).floor()

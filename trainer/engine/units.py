@@ -1,0 +1,171 @@
+"""Units: the pieces in which a model is stored, sharded, recomputed and compiled.
+
+Each repeated block is a unit, and so is the rest of its model. A unit keeps the parameters in flat tensors and lends
+them to the block for the length of one call. DeepSpeed is shown only the units, so it gathers and reduces once per
+block; pipelines are shown the stock model, which they call as usual.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .packs import Pack
+
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Socket:
+    """Where a module looks for one of its parameters."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+
+    @property
+    def parameter(self) -> Any:
+        return self.module._parameters[self.attribute]
+
+    def plug(self, tensor: Any) -> None:
+        self.module._parameters[self.attribute] = tensor
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How the units' flat tensors are made."""
+
+    device: torch.device
+    dtype: torch.dtype
+    frozen_dtype: torch.dtype
+    ranks: int
+
+
+class Unit(nn.Module):
+    def __init__(self, component: str, block: nn.Module, sockets: Sequence[Socket], storage: Storage) -> None:
+        super().__init__()
+        self.component = component
+        self.kind = type(block)
+        self.recompute = False
+        self.draws_random_numbers = any(isinstance(m, nn.Dropout) and m.p for m in block.modules())
+        self.regathered = False
+        """Whether ZeRO-3 frees the flat tensors after the forward pass and gathers them anew for the backward pass."""
+        self.plain_forward: Callable[..., Any] = block.forward
+        self.training_forward = self.plain_forward
+
+        self.packs: dict[str, Pack] = {}
+        self._sockets: dict[str, list[Socket]] = {}
+        for role, dtype in (("trained", storage.dtype), ("frozen", storage.frozen_dtype)):
+            trained = role == "trained"
+            if chosen := [socket for socket in sockets if socket.parameter.requires_grad == trained]:
+                self._sockets[role] = chosen
+                self.packs[role] = Pack({s.name: tuple(s.parameter.shape) for s in chosen}, storage.ranks)
+                flat = torch.zeros(self.packs[role].numel, dtype=dtype, device=storage.device)
+                self.register_parameter(role, nn.Parameter(flat, requires_grad=trained))
+
+        # Between calls the block keeps an empty parameter in each socket, to answer for its dtype and device.
+        self._vacant = torch.empty(0, dtype=storage.dtype, device=storage.device)
+        self._vacate()
+        block.forward = lambda *args, **kwargs: self(args, kwargs)  # DeepSpeed hooks positional arguments only
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return self._run(self.plain_forward, args, kwargs)
+        if self.recompute:
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": self.draws_random_numbers}
+            return checkpoint(self._run, self.training_forward, args, kwargs, **options)
+        with self._saving_by_address() if self.regathered else nullcontext():
+            return self._run(self.training_forward, args, kwargs)
+
+    def _run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._lending():
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def _lending(self) -> Iterator[None]:
+        for role, pack in self.packs.items():
+            views = pack.unpack(getattr(self, role).to(self._vacant.dtype))
+            for socket, view in zip(self._sockets[role], views, strict=True):
+                socket.plug(view)
+        try:
+            yield
+        finally:
+            self._vacate()
+
+    def _vacate(self) -> None:
+        for sockets in self._sockets.values():
+            for socket in sockets:
+                socket.plug(self._vacant)
+
+    def _saving_by_address(self) -> AbstractContextManager[None]:
+        """Make autograd remember where a weight lies: saving the view would keep every gathered block alive."""
+        flats = {flat.untyped_storage().data_ptr(): flat for flat in self.parameters()}
+
+        def save(tensor: Tensor) -> Callable[[], Tensor]:
+            flat = flats.get(tensor.untyped_storage().data_ptr())
+            if flat is None:
+                return tensor.detach().detach
+            size, stride, offset = tensor.size(), tensor.stride(), tensor.storage_offset() - flat.storage_offset()
+            return lambda: flat.detach().as_strided(size, stride, flat.storage_offset() + offset)
+
+        return torch.autograd.graph.saved_tensors_hooks(save, lambda load: load())
+
+
+class Assembly(nn.Module):
+    """Everything that trains, as one module whose `forward` returns the losses: DeepSpeed takes a single model."""
+
+    def __init__(
+        self,
+        components: Mapping[str, nn.Module],
+        blocks: Sequence[str],
+        losses: Callable[..., Tensor],
+        storage: Storage,
+    ) -> None:
+        super().__init__()
+        self._losses = losses
+        self.units: list[Unit] = []
+        self.blocks: list[Unit] = []
+        for component, model in components.items():
+            for path, buffer in list(model.named_buffers()):
+                owner, _, attribute = path.rpartition(".")
+                dtype = storage.dtype if buffer.is_floating_point() else buffer.dtype
+                setattr(model.get_submodule(owner), attribute, buffer.to(storage.device, dtype))
+            for block, sockets in _divide(component, model, blocks).items():
+                self.units.append(Unit(component, block, sockets, storage))
+                self.add_module(str(len(self.units)), self.units[-1])
+                if block is not model:
+                    self.blocks.append(self.units[-1])
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self._losses(batch)
+
+    def flats(self, role: str, component: str | None = None) -> list[tuple[Any, Pack]]:
+        """The "trained" or the "frozen" flat parameters, each with its layout."""
+        units = [unit for unit in self.units if role in unit.packs and component in (None, unit.component)]
+        return [(getattr(unit, role), unit.packs[role]) for unit in units]
+
+
+def logical_name(component: str, parameter: str) -> str:
+    """The name in checkpoints and exports, free of the levels that peft adds."""
+    return f"{component}.{parameter}".replace(".base_layer.", ".").replace(".default.", ".")
+
+
+def _divide(component: str, model: nn.Module, blocks: Sequence[str]) -> dict[nn.Module, list[Socket]]:
+    """Give each parameter to the outermost block around it, or else to the model itself."""
+    sockets: dict[nn.Module, list[Socket]] = {}
+
+    def visit(module: nn.Module, prefix: str, holder: nn.Module) -> None:
+        if holder is model and type(module).__name__ in blocks:
+            holder = module
+        for attribute, _ in module.named_parameters(recurse=False):
+            socket = Socket(logical_name(component, prefix + attribute), module, attribute)
+            sockets.setdefault(holder, []).append(socket)
+        for name, child in module.named_children():
+            visit(child, f"{prefix}{name}.", holder)
+
+    visit(model, "", model)
+    return sockets

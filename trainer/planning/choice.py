@@ -1,0 +1,159 @@
+"""The fastest layout that fits, among those that the user's settings allow."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from ..config import Settings
+from ..errors import BadInput
+from ..job import Job, Layout
+from .hardware import Hardware
+from .memory import GIB, Footprint
+from .workload import Workload
+
+COMPILING_PAYS = 2.5e12
+"""Activations over a whole run, in elements, whose traffic compiling saves enough of: 220 steps of Flux at 1024 px."""
+
+
+def choose_layout(work: Workload, settings: Settings, hardware: Hardware, shapes: int) -> Layout:
+    """`shapes` is how many sizes of picture the run has."""
+    layouts = _ranked(work, settings, hardware, shapes)
+    if not layouts:
+        raise BadInput(_contradiction(settings))
+    if layout := next((layout for layout in layouts if _fits(work, settings, hardware, layout)), None):
+        return layout
+    least = min(Footprint.of(work, settings, layout, hardware.ranks).gpu for layout in layouts)
+    assert hardware.gpu_memory is not None
+    raise BadInput(
+        f"This job needs about {least / GIB:.1f} GiB on each GPU and has {hardware.gpu_memory / GIB:.1f}, or needs more "
+        f"host memory than it may use. {_nearest(work, settings, hardware)} "
+        "`dreamfleet plan` shows the estimate, and a larger --gpu_memory overrules it."
+    )
+
+
+def as_settings(layout: Layout) -> dict[str, Any]:
+    """The layout in the terms in which users ask for it."""
+    return {
+        "zero_stage": layout.zero_stage,
+        "offload_optimizer_device": "cpu" if layout.offload_optimizer else "none",
+        "offload_param_device": "cpu" if layout.offload_parameters else "none",
+        "gradient_checkpointing": layout.recompute > 0,
+        "use_8bit_adam": layout.eight_bit_adam,
+        "stochastic_rounding": layout.stochastic_rounding,
+        "fp8_base": layout.fp8_frozen,
+    }
+
+
+def advice_after_running_out(job: Job) -> str:
+    work = Workload.of(job.model, job.settings)
+    lower = int(0.8 * Footprint.of(work, job.settings, job.layout, job.world_size).gpu / GIB)
+    return (
+        f"If another program shares it, end that. Otherwise run again with --gpu_memory {max(lower, 1)}, which chooses a "
+        "leaner layout, or with --gradient_checkpointing, a smaller --train_batch_size or a lower --resolution."
+    )
+
+
+def _ranked(work: Workload, settings: Settings, hardware: Hardware, shapes: int) -> list[Layout]:
+    layouts = [
+        layout
+        for layout in _layouts(work, settings, hardware, shapes)
+        if _is_possible(layout, settings, hardware) and _is_allowed(layout, settings)
+    ]
+    return sorted(layouts, key=lambda layout: _cost(layout, work, hardware))
+
+
+def _layouts(work: Workload, settings: Settings, hardware: Hardware, shapes: int) -> Iterator[Layout]:
+    passes = settings.max_train_steps * settings.gradient_accumulation_steps
+    kernels = shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
+    pays = hardware.is_cuda and passes * work.activations > COMPILING_PAYS * kernels
+    compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
+    may_graph = hardware.is_cuda and work.is_unet and settings.compile != "off" and not settings.lora_dropout
+    recomputes = [eighths / 8 for eighths in range(9)]
+    for stage, recompute, *flags in product(range(4), recomputes, *[(False, True)] * 7):
+        offload_optimizer, offload_parameters, keep, graph, eight_bit, rounding, fp8 = flags
+        if (stage < 3 and (keep or offload_parameters)) or (graph and (stage or not may_graph)):
+            continue
+        yield Layout.model_construct(
+            zero_stage=stage,
+            offload_optimizer=offload_optimizer,
+            offload_parameters=offload_parameters,
+            recompute=recompute,
+            keep_gathered=keep,
+            compile=compiles,
+            cuda_graph=graph,
+            stochastic_rounding=rounding,
+            eight_bit_adam=eight_bit,
+            fp8_frozen=fp8,
+        )
+
+
+def _is_possible(layout: Layout, settings: Settings, hardware: Hardware) -> bool:
+    """`_contradiction` puts the same rules into words."""
+    plain, lean = layout.zero_stage == 0, layout.eight_bit_adam or settings.optimizer == "adafactor"
+    rules = (
+        (layout.offload_optimizer, not plain and not lean),
+        (layout.offload_parameters, not layout.keep_gathered),
+        (layout.eight_bit_adam, settings.optimizer == "adamw"),
+        (settings.optimizer == "prodigy", plain),
+        (layout.stochastic_rounding, plain and lean and settings.mixed_precision == "bf16"),
+        (layout.fp8_frozen, plain and settings.method == "lora" and layout.recompute == 1),
+    )
+    return all(needed for chosen, needed in rules if chosen)
+
+
+def _contradiction(settings: Settings) -> str:
+    reasons = {
+        "offload_optimizer_device": "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3",
+        "use_8bit_adam": "--use_8bit_adam needs --optimizer adamw",
+        "stochastic_rounding": "--stochastic_rounding needs bf16, ZeRO stage 0, and 8-bit AdamW or Adafactor",
+        "fp8_base": "--fp8_base needs a LoRA, ZeRO stage 0 and gradient checkpointing",
+    }
+    found = [reason for name, reason in reasons.items() if getattr(settings, name) not in (False, "none")]
+    if settings.optimizer == "prodigy":
+        found.append("Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0")
+    if settings.offload_param_device == "cpu":
+        found.append("offloading the weights needs ZeRO stage 3")
+    return f"These settings do not go together: {'; '.join(found)}."
+
+
+def _is_allowed(layout: Layout, settings: Settings) -> bool:
+    if settings.gradient_checkpointing and layout.recompute < 1:
+        return False
+    chosen = as_settings(layout)
+    return all(getattr(settings, name) in (value, "auto") for name, value in chosen.items() if settings.given(name))
+
+
+def _cost(layout: Layout, work: Workload, hardware: Hardware) -> float:
+    """Roughly the share of a step's time that the layout adds. Giving up precision counts as doubling it."""
+    cost = layout.recompute / 3 + (0.0, 0.05, 0.06, 0.1)[layout.zero_stage]
+    if layout.zero_stage == 0 and hardware.ranks > 1 and hardware.is_cuda and not work.frozen:
+        cost += 0.08  # its all-reduce is in fp32, and overlaps with nothing
+    if layout.zero_stage == 3:
+        cost += 0.4 * bool(work.frozen)  # a frozen base that stays whole needs no network at all
+        cost += 0 if layout.keep_gathered else 0.03 if hardware.has_fast_links else 0.4
+    if work.is_unet and not layout.cuda_graph:
+        cost += 0.5
+    cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + layout.fp8_frozen
+    return cost + 3 * layout.offload_optimizer + 3 * layout.offload_parameters
+
+
+def _fits(work: Workload, settings: Settings, hardware: Hardware, layout: Layout) -> bool:
+    footprint = Footprint.of(work, settings, layout, hardware.ranks)
+    return hardware.gpu_memory is None or (
+        footprint.gpu <= hardware.gpu_memory and footprint.host <= hardware.host_memory
+    )
+
+
+def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
+    """What would fit: the same job with fewer demands on the layout, or on more GPUs."""
+    chosen = settings.model_dump(exclude_unset=True)
+    free = Settings(**{name: value for name, value in chosen.items() if name not in as_settings(Layout())})
+    for layout in _ranked(work, free, hardware, 1):
+        if _fits(work, free, hardware, layout):
+            changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}
+            return f"It would fit with {' '.join(f'--{name} {str(value).lower()}' for name, value in changes.items())}."
+    for ranks in (hardware.ranks * 2**doublings for doublings in range(1, 7)):
+        more = Hardware(**vars(hardware) | {"ranks": ranks})
+        if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more, 1)):
+            return f"It would fit on {ranks} such GPUs{'' if work.frozen else ', and may as a LoRA (--rank 16)'}."
+    return "More such GPUs would not help: lower --train_batch_size or --resolution."

@@ -1,0 +1,51 @@
+"""The GPUs and the host memory that a job is planned for."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ..cluster import Placement
+from ..cluster.gpus import visible_gpus
+from ..config import Settings
+from .memory import GIB
+
+NVLINKED = re.compile(r"SXM|HBM3|[HB][23]00(?! NVL)")
+MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    ranks: int
+    gpu_memory: float | None = None
+    """In bytes. None on a CPU."""
+    host_memory: float = float("inf")
+    """For each rank."""
+    has_bf16: bool = True
+    has_fast_links: bool = False
+    is_cuda: bool = True
+
+    @classmethod
+    def find(cls, settings: Settings, placement: Placement, *, described: bool) -> Self:
+        """With `described`, --gpu_memory may stand for GPUs that are not here."""
+        ranks, cap = placement.world_size, settings.gpu_memory and settings.gpu_memory * GIB
+        if not (gpus := visible_gpus()):
+            return cls(ranks, cap) if cap and described else cls(ranks, is_cuda=False)
+        return cls(
+            ranks,
+            gpu_memory=cap or min(gpu.memory for gpu in gpus),
+            host_memory=_host_memory() / placement.nproc_per_node,
+            has_bf16=all(gpu.capability >= (8, 0) for gpu in gpus),
+            has_fast_links=placement.nodes == 1 and bool(NVLINKED.search(gpus[0].name)),
+        )
+
+    @property
+    def precision(self) -> str:
+        return "no" if not self.is_cuda else "bf16" if self.has_bf16 else "fp16"
+
+
+def _host_memory() -> float:
+    """The container's limit if there is one. A machine's total says too little: some grow as they are used."""
+    limits = [Path(path).read_text().strip() for path in MEMORY_LIMITS if os.access(path, os.R_OK)]
+    return min((int(limit) for limit in limits if limit.isdigit()), default=float("inf"))

@@ -1,0 +1,115 @@
+"""What a layout costs each rank: GPU memory, host memory, checkpoint and network bytes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..config import Settings
+from ..job import Layout
+from .deepspeed import BUCKET, OPTIMIZER_PIECE
+from .workload import Workload
+
+GIB = 2**30
+RUNTIME = 0.75 * GIB
+"""The CUDA context and the libraries' kernels, which lie outside torch's allocator."""
+COLLECTIVES = 1.0 * GIB
+"""NCCL's buffers."""
+WORKSPACE = 0.25 * GIB
+HOST_RUNTIME = 4 * GIB
+VAE_VALUES_PER_PIXEL = 1300
+"""Live at once while a picture is decoded."""
+HEADROOM = 1.02
+
+OPTIMIZER_BYTES = {"adamw": 8.0, "adafactor": 0.01, "prodigy": 16.0}
+EIGHT_BIT_BYTES = 2 + 8 / 256
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, for one rank unless stated."""
+
+    weights: float
+    optimizer: float
+    """With the gradients and the master weights."""
+    working: float
+    """The most that any phase needs on top: encoding prompts, the passes, the update, decoding a picture."""
+    gpu: float
+    host: float
+    checkpoint: float
+    """Over all ranks."""
+    sent_per_step: float
+
+    @classmethod
+    def of(cls, work: Workload, settings: Settings, layout: Layout, ranks: int) -> Self:
+        value = 4 if settings.mixed_precision == "no" else 2
+        stage, trained = layout.zero_stage, work.trained
+        share = 1 / ranks if stage else 1
+
+        base = trained * value + work.frozen * (1 if layout.fp8_frozen else value)
+        weights = base * share if stage == 3 else base
+        master = value if layout.stochastic_rounding else 4
+        stored = master + (EIGHT_BIT_BYTES if layout.eight_bit_adam else OPTIMIZER_BYTES[settings.optimizer])
+        stored += 4 * settings.use_ema
+        if stage:
+            gradients = trained * value * (1 if stage == 1 else share)
+            optimizer = trained * share * stored + gradients
+        else:  # a gradient like each master weight, and no separate master where the weights can serve
+            optimizer = trained * (stored + master - (master if master == value else 0))
+
+        host = HOST_RUNTIME
+        if layout.offload_optimizer:
+            host += optimizer + 4 * trained * share
+            optimizer = trained * value if stage == 1 else 0
+        if layout.offload_parameters:
+            host, weights = host + weights, 0
+
+        working = _working(work, settings, layout, value, share)
+        fixed = RUNTIME + WORKSPACE + COLLECTIVES * (ranks > 1)
+        peak = max(weights + optimizer + working, work.largest_frozen_encoder * value)
+        return cls(
+            weights=weights,
+            optimizer=optimizer,
+            working=working,
+            gpu=fixed + HEADROOM * peak,
+            host=host,
+            checkpoint=trained * stored,
+            sent_per_step=_sent(work, settings, layout, value) * (ranks - 1) / ranks,
+        )
+
+
+def _working(work: Workload, settings: Settings, layout: Layout, value: int, share: float) -> float:
+    block = work.largest_block * value
+    kept = (1 - layout.recompute) * work.activations + layout.recompute * work.block_inputs
+    passes = value * (kept + 4 * work.activations / work.blocks)  # a block's own backward pass; the first are largest
+    if not work.frozen:
+        passes += 2 * block  # its gradients, loose and then packed
+    if layout.fp8_frozen:
+        passes += block
+    update = 0.0
+    if layout.zero_stage == 3:
+        passes += (work.trained + work.frozen) * value if layout.keep_gathered else 3 * block
+        update = min(work.trained * share, OPTIMIZER_PIECE + work.largest_block * share) * (4 + value)
+    elif layout.zero_stage:
+        passes += 2 * BUCKET * value
+        update = work.trained * share * (4 + value)
+    if layout.offload_optimizer:
+        update = 0
+    decoding = (
+        VAE_VALUES_PER_PIXEL
+        * work.pixels
+        * settings.sample_batch_size
+        * (2 if settings.mixed_precision == "bf16" else 4)
+    )
+    if layout.cuda_graph:  # a graph keeps its memory to itself
+        return passes + decoding * bool(settings.validation_prompt)
+    return max(passes, update, decoding)
+
+
+def _sent(work: Workload, settings: Settings, layout: Layout, value: int) -> float:
+    """Bytes in one step's collectives. A ring sends them once to gather or scatter, and twice for an all-reduce."""
+    gradients, passes = work.trained * value, settings.gradient_accumulation_steps
+    if layout.zero_stage == 0:
+        return 2 * work.trained * (value if layout.stochastic_rounding else 4)
+    if layout.zero_stage < 3:
+        return gradients * (passes if layout.zero_stage == 2 else 1) + work.trained * value
+    gathers = 1 if layout.keep_gathered else 2
+    return passes * (gathers * (work.trained + work.frozen) * value + gradients)

@@ -1,0 +1,109 @@
+"""Check everything that can be checked without a GPU, and settle every open setting."""
+
+import logging
+import math
+
+from .. import reporting
+from ..cluster import Placement
+from ..config import Settings
+from ..errors import BadInput
+from ..job import Job, Layout
+from ..models import Model, open_model
+from ..photos import Dataset, gather_subjects
+from ..storage import work_folders
+from .choice import as_settings, choose_layout
+from .hardware import Hardware
+from .workload import Workload
+
+log = logging.getLogger(__name__)
+
+
+def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -> Job:
+    """Without `weights`, as for `plan`, a remote model's are not downloaded, and the GPUs may be elsewhere."""
+    work_dir, cache_dir = work_folders(settings)
+    hardware = Hardware.find(settings, placement, described=not weights)
+    if weights:
+        reporting.check(settings)
+    # First with no weights, so that a mistake does not wait for a download.
+    model = open_model(settings, cache_dir, weights=False)
+    settings = _with_defaults(settings, model, hardware)
+    _check(settings, model, hardware)
+
+    subjects = gather_subjects(settings, cache_dir)
+    dataset = Dataset(subjects, settings, model.multiple)
+    settings = _with_batch(settings, placement.world_size)
+    if settings.num_train_epochs and not settings.given("max_train_steps"):
+        batch = settings.train_batch_size * settings.gradient_accumulation_steps * placement.world_size
+        settings = settings.replace(max_train_steps=settings.num_train_epochs * math.ceil(len(dataset) / batch))
+
+    layout = choose_layout(Workload.of(model, settings), settings, hardware, len(dataset.sizes))
+    _announce_trades(layout, settings)
+    return Job(
+        settings=settings.replace(**as_settings(layout)),
+        model=open_model(settings, cache_dir) if weights else model,
+        subjects=subjects,
+        layout=layout,
+        nodes=placement.nodes,
+        world_size=placement.world_size,
+        work_dir=work_dir,
+        cache_dir=cache_dir,
+    )
+
+
+def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Settings:
+    defaults = model.defaults(settings.method) | {"mixed_precision": hardware.precision}
+    if settings.num_train_epochs:
+        del defaults["max_train_steps"]
+    if settings.optimizer == "prodigy":
+        defaults["learning_rate"] = 1.0
+    if settings.method == "full":
+        defaults.pop("rank", None)
+    if settings.offload_param_device == "cpu" and settings.zero_stage in (1, 2):
+        log.info("--offload_param_device has no effect at ZeRO stage %s, so the weights stay put.", settings.zero_stage)
+        settings = settings.replace(offload_param_device="none")
+    return settings.with_defaults(**defaults)
+
+
+def _check(settings: Settings, model: Model, hardware: Hardware) -> None:
+    settings.check_objective(model.family)
+    side, multiple = settings.resolution, model.multiple
+    if side % multiple:
+        nearest = max(1, round(side / multiple)) * multiple
+        raise BadInput(f"{model.row.title} needs a --resolution that divides by {multiple}. Try {nearest}, not {side}.")
+    if model.largest_side and side > model.largest_side:
+        raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px. Lower --resolution.")
+    if settings.train_text_encoder and not model.trainable_text_encoders:
+        raise BadInput(f"{model.row.title} has no CLIP text encoder to train. Leave out --train_text_encoder.")
+    if settings.mixed_precision == "bf16" and not hardware.has_bf16:
+        raise BadInput("bf16 needs an Ampere GPU or a later one. Use --mixed_precision fp16 on this one.")
+    if settings.optimizer == "prodigy" and settings.text_encoder_lr not in (None, settings.learning_rate):
+        raise BadInput("Prodigy finds one rate for all that it trains. Leave out --text_encoder_lr.")
+    if settings.optimizer == "prodigy" and settings.learning_rate <= 0.1:
+        log.warning("Prodigy multiplies the rate that it finds by --learning_rate, which should be near 1.")
+    if settings.lr_warmup_steps and settings.lr_scheduler == "constant":
+        log.warning("The constant schedule ignores --lr_warmup_steps. For a warm-up, choose constant_with_warmup.")
+
+
+def _with_batch(settings: Settings, ranks: int) -> Settings:
+    if settings.global_batch_size is None:
+        return settings
+    passes, remainder = divmod(settings.global_batch_size, settings.train_batch_size * ranks)
+    if remainder:
+        raise BadInput(
+            f"--global_batch_size {settings.global_batch_size} does not divide among {ranks} ranks that take "
+            f"{settings.train_batch_size} at a time. Choose a multiple of {settings.train_batch_size * ranks}."
+        )
+    if settings.given("gradient_accumulation_steps") and settings.gradient_accumulation_steps != passes:
+        log.info("Accumulating over %d passes, to hold --global_batch_size on %d ranks.", passes, ranks)
+    return settings.replace(gradient_accumulation_steps=passes)
+
+
+def _announce_trades(layout: Layout, settings: Settings) -> None:
+    trades = {
+        "use_8bit_adam": "AdamW's moments are kept in 8 bits",
+        "stochastic_rounding": "the trained weights are kept in bf16 alone, rounded at random",
+        "fp8_base": "the frozen base is stored in fp8",
+    }
+    for name, trade in trades.items():
+        if as_settings(layout)[name] and not settings.given(name):
+            log.warning("To fit the GPU, %s. This changes the result slightly; --no_%s forbids it.", trade, name)

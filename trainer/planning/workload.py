@@ -1,0 +1,107 @@
+"""How big a job is, from its model's configs and file headers."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..config import Settings
+from ..errors import BadInput
+from ..models import Model
+
+BLOCK = re.compile(r"(.*?(?:resnets|attentions|transformer_blocks|layers)\.\d+)\.")
+
+# Values that a block saves for the backward pass, for each value of its input. Fitted to benchmarks/results.json.
+SAVED_BY_TRANSFORMER_BLOCK = 14.0
+SAVED_BY_RESNET = 7.5
+SAVED_BY_UNET_ATTENTION = 28.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Counts of elements. Those of activations are for one rank's micro-batch."""
+
+    trained: int
+    frozen: int
+    """In the networks that take part in a step."""
+    largest_block: int
+    largest_frozen_encoder: int
+    blocks: int
+    activations: float
+    block_inputs: float
+    """What remains of the activations when every block is recomputed."""
+    pixels: int
+    is_unet: bool
+
+    @classmethod
+    def of(cls, model: Model, settings: Settings) -> Self:
+        in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
+        shapes = {name: {key: info.shape for key, info in model.tensors(name).items()} for name in model.row.networks}
+        sizes = {name: sum(map(math.prod, tensors.values())) for name, tensors in shapes.items()}
+        base = sum(sizes[name] for name in in_step)
+        trained, frozen = base, 0
+        if settings.method == "lora":
+            trained = sum(_adapters(shapes[name], settings, name == model.denoiser) for name in in_step)
+            frozen = base
+
+        blocks: Counter[str] = Counter()
+        for key, shape in shapes[model.denoiser].items():
+            blocks[match[1] if (match := BLOCK.match(key)) else ""] += math.prod(shape)
+        is_unet = model.denoiser == "unet"
+        activations, inputs = (_unet if is_unet else _transformer)(model, settings)
+        images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
+        return cls(
+            trained=trained,
+            frozen=frozen,
+            largest_block=max(blocks.values()),
+            largest_frozen_encoder=max((sizes[name] for name in model.text_encoders if name not in in_step), default=0),
+            blocks=len(blocks.keys() - {""}),
+            activations=images * activations,
+            block_inputs=images * inputs,
+            pixels=settings.resolution**2,
+            is_unet=is_unet,
+        )
+
+
+def _adapters(shapes: dict[str, tuple[int, ...]], settings: Settings, is_denoiser: bool) -> int:
+    """The size of a network's LoRA. Names match as in peft: whole, or by their last parts."""
+    layers = {f".{key.removesuffix('.weight')}": shape for key, shape in shapes.items() if len(shape) in (2, 4)}
+    adapted: dict[str, tuple[int, ...]] = {}
+    for ending in settings.adapted_layers(is_denoiser=is_denoiser):
+        found = {name: shape for name, shape in layers.items() if name.endswith(f".{ending}")}
+        if not found and is_denoiser:
+            known = Counter(".".join(re.split(r"(?:blocks|resnets)\.\d+\.", name)[-1:]) for name in layers)
+            examples = ", ".join(name for name, _ in known.most_common(12))
+            raise BadInput(f"--lora_layers: no layer's name ends in {ending!r}. This model has: {examples}.")
+        adapted |= found
+    if is_denoiser and not adapted:
+        raise BadInput("--lora_layers names no layer. Leave it out for the family's usual ones.")
+    return sum(settings.rank * (shape[0] + math.prod(shape[1:])) for shape in adapted.values())
+
+
+def _transformer(model: Model, settings: Settings) -> tuple[float, float]:
+    config = model.config(model.denoiser)
+    tokens = (settings.resolution // model.multiple) ** 2 + settings.max_sequence_length
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    inputs = tokens * width * (config["num_layers"] + config.get("num_single_layers", 0))
+    return SAVED_BY_TRANSFORMER_BLOCK * inputs, inputs
+
+
+def _unet(model: Model, settings: Settings) -> tuple[float, float]:
+    config = model.config(model.denoiser)
+    channels = config["block_out_channels"]
+    activations = inputs = 0.0
+    for level, kind in enumerate(config["down_block_types"]):
+        size = (settings.resolution / model.vae_scale / 2**level) ** 2 * channels[level]
+        is_lowest = level == len(channels) - 1
+        layers = 2 * _at(config.get("layers_per_block", 2), level) + 1  # down and up
+        resnets, attentions = layers + 2 * is_lowest, layers * ("Attn" in kind) + is_lowest
+        depth = _at(config.get("transformer_layers_per_block", 1), level)
+        activations += size * (resnets * SAVED_BY_RESNET + attentions * depth * SAVED_BY_UNET_ATTENTION)
+        inputs += size * (2 * resnets + attentions * depth)
+    return activations, inputs
+
+
+def _at(setting: Any, level: int) -> int:
+    return setting[level] if isinstance(setting, list) else setting

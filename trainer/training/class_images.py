@@ -1,0 +1,56 @@
+"""Pictures of the subject's class, made by the base model before it is trained, and kept for later runs."""
+
+import io
+from itertools import count, islice
+from pathlib import Path
+
+from PIL.Image import Image
+
+from ..job import Job
+from ..photos import Photo, Subject, describe
+from ..reporting.console import progress
+from ..seeds import derive_seed
+from ..storage import is_remote, open_store
+from .crew import Crew
+from .sampling import Sampler
+
+
+def with_class_images(subject: Subject, job: Job, crew: Crew, sampler: Sampler) -> Subject:
+    """The subject with as many class images as it should have, the same ones on every node. Collective."""
+    if subject.class_dir is None or subject.class_prompt is None:
+        return subject
+    # A node with a disk of its own may have lost some. They are made again, from the same seeds.
+    everywhere = set.intersection(*crew.world.gather({photo.digest for photo in subject.class_photos}))
+    photos = [photo for photo in subject.class_photos if photo.digest in everywhere]
+    if missing := job.settings.num_class_images - len(photos):
+        taken = {photo.path.name for photo in photos}
+        seeds = (derive_seed(job.settings.seed, "class image", subject.class_prompt, number) for number in count())
+        fresh = list(islice((seed for seed in seeds if _name(seed) not in taken), missing))
+        photos += _generate(subject.class_prompt, fresh, subject.class_dir, job, crew, sampler)
+    # In an order that a later attempt, which finds them all in the folder, arrives at too.
+    return subject.model_copy(update={"class_photos": tuple(sorted(photos, key=lambda photo: photo.digest))})
+
+
+def _generate(prompt: str, seeds: list[int], location: str, job: Job, crew: Crew, sampler: Sampler) -> list[Photo]:
+    folder = job.work_dir / "class-images" if is_remote(location) else Path(location)
+    with progress("Class images", len(seeds), unit="image") as meter:
+        for done, pictures in sampler.turns([(prompt, seed) for seed in seeds]):
+            files = {_name(seeds[index]): _png(picture) for index, picture in pictures.items()}
+            for name, content in crew.spread(files).items():
+                open_store(str(folder)).write(name, content)
+            if is_remote(location):
+                for name, content in files.items():
+                    open_store(location).write(name, content)
+            meter.advance(done)
+    crew.world.barrier()
+    return [describe(folder / _name(seed)) for seed in seeds]
+
+
+def _name(seed: int) -> str:
+    return f"class-{seed:016x}.png"
+
+
+def _png(picture: Image) -> bytes:
+    content = io.BytesIO()
+    picture.save(content, "PNG", compress_level=1)
+    return content.getvalue()

@@ -1,0 +1,85 @@
+"""Pictures from the weights as they stand in the engine, by the stock pipeline, at any ZeRO stage."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from ..export.components import load, load_pipeline
+from ..families.base import Tensors
+from ..job import Job
+from .crew import Crew
+from .text import Prompts, release_memory
+from .trainee import Trainee
+
+Request = tuple[str, int]
+"""A prompt and a seed."""
+
+
+class Sampler:
+    def __init__(self, job: Job, crew: Crew, trainee: Trainee, prompts: Prompts) -> None:
+        self._job, self._crew, self._trainee, self._prompts = job, crew, trainee, prompts
+
+    def generate(self, requests: Sequence[Request]) -> list[Image]:
+        """All the pictures, on every rank. Collective."""
+        mine = {index: picture for _, made in self.turns(requests) for index, picture in made.items()}
+        everyones = {index: picture for made in self._crew.world.gather(mine) for index, picture in made.items()}
+        return [everyones[index] for index in range(len(requests))]
+
+    def turns(self, requests: Sequence[Request]) -> Iterator[tuple[int, dict[int, Image]]]:
+        """For each turn, how many pictures all ranks made, and this rank's own by their index. Collective."""
+        world = self._crew.world
+        with self._sampling():
+            for turn in self._crew.turns(range(len(requests)), self._job.settings.sample_batch_size):
+                mine = turn[world.rank :: world.size]
+                # A rank with nothing to draw still draws: the others need its shards of the weights.
+                pictures = self._draw([requests[index] for index in mine or turn[:1]])
+                yield len(turn), dict(zip(mine, pictures, strict=False))
+
+    def _draw(self, requests: Sequence[Request]) -> list[Image]:
+        settings, family = self._job.settings, self._trainee.family
+        text = self._condition([prompt for prompt, _ in requests])
+        negative = self._condition([""] * len(requests))
+        with torch.no_grad():
+            return self._pipeline(
+                **family.pipeline_arguments(text, negative, settings.validation_guidance_scale),
+                height=settings.resolution,
+                width=settings.resolution,
+                num_inference_steps=settings.num_inference_steps,
+                generator=[torch.Generator().manual_seed(seed) for _, seed in requests],
+                callback_on_step_end=self._between_steps,
+            ).images
+
+    def _between_steps(self, *_: Any) -> dict[str, Any]:
+        self._crew.check_stop()  # a grace period can be shorter than one picture
+        return {}
+
+    @torch.no_grad()
+    def _condition(self, prompts: list[str]) -> Tensors:
+        device = self._crew.world.device
+        return self._trainee.condition({key: value.to(device) for key, value in self._prompts(prompts).items()})
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        self._pipeline.vae.to(self._crew.world.device)
+        self._trainee.set_training(False)
+        try:
+            yield
+        finally:
+            self._trainee.set_training(True)
+            self._pipeline.vae.to("cpu")
+            release_memory()
+
+    @cached_property
+    def _pipeline(self) -> Any:
+        model = self._job.model
+        vae = load(model, "vae", self._trainee.family.vae_dtype)
+        decode = vae.decode  # under fp16 the VAE may run in fp32, and only some pipelines cast for it
+        vae.decode = lambda latents, **options: decode(latents.to(vae.dtype), **options)
+        encoders = dict.fromkeys((*model.text_encoders, *model.row.tokenizers))  # their work is cached
+        pipeline = load_pipeline(model, vae=vae, **encoders, **{model.denoiser: self._trainee.denoiser})
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline

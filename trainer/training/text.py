@@ -1,0 +1,51 @@
+"""Prompts, ready for the step: what the frozen text encoders make of them, and tokens for the ones that train."""
+
+import gc
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..export.components import load
+from ..families.base import Family, Tensors
+from ..job import Job
+from ..models.catalog import tokenizer_of
+from .cache import Cache
+from .crew import Crew
+
+
+class Prompts:
+    def __init__(self, job: Job, family: Family, crew: Crew, prompts: Iterable[str]) -> None:
+        """Encode all that the run will need, with one encoder at a time on the GPU and none afterwards. Collective."""
+        model, device = job.model, crew.world.device
+        wanted = {prompt: prompt for prompt in prompts}
+        self._caches = []
+        for name in model.text_encoders:
+            trains = name in job.trained_text_encoders
+            recipe = (model.family, model.fingerprint(name), family.dtype, job.settings.max_sequence_length, trains)
+            cache = Cache(job.cache_dir / "text", name, *recipe)
+            self._caches.append(cache)
+            if missing := cache.missing(wanted, crew):
+                tokenizer = load(model, tokenizer_of(name), family.dtype, device)
+                encoder = None if trains else load(model, name, family.dtype, device)
+                cache.fill(f"Prompts ({name})", missing, partial(_encode, family, name, tokenizer, encoder), crew)
+                del encoder
+                release_memory()
+
+    def __call__(self, prompts: Sequence[str]) -> Tensors:
+        rows = [{key: value for cache in self._caches for key, value in cache.get(each).items()} for each in prompts]
+        return {key: torch.stack([row[key] for row in rows]) for key in sorted(rows[0])}
+
+
+def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, prompt: str) -> Tensors:
+    tokens = family.tokenize(name, tokenizer, [prompt])
+    if encoder is None:
+        return {f"{name}/{key}": value[0] for key, value in tokens.items()}
+    features = family.encode_text(name, encoder, {key: value.to(encoder.device) for key, value in tokens.items()})
+    return {f"text/{key}": value[0] for key, value in features.items()}
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
