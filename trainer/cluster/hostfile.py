@@ -1,28 +1,22 @@
 """Reading hostfiles: `host slots=4` (DeepSpeed, Open MPI), `host:4` (MPICH), or a host alone, once for each slot."""
 
-import codecs
 import ipaddress
 import re
 from pathlib import Path
 
+from ..config.text import read_text
 from ..errors import BadInput
 from .placement import MAX_NODES
 
 NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 COUNT = re.compile(r"[1-9][0-9]{0,3}")
-LARGEST_FILE = 16 << 20
+LARGEST_FILE = 4 << 20
 
 
 def read_hostfile(path: str) -> dict[str, int | None]:
     """Each host's slots, in the file's order. None where the file leaves that open."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(LARGEST_FILE)
-    except OSError as error:
-        raise BadInput(f"Cannot read --hostfile {path}: {error.strerror}. Every node needs a copy of it.") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     hosts: dict[str, int | None] = {}
-    for number, line in enumerate(data.decode(encoding, errors="replace").splitlines(), 1):
+    for number, line in enumerate(read_text(Path(path).expanduser(), LARGEST_FILE).splitlines(), 1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0][:1000]).split():
             if not (entry := _entry(words)):
                 raise BadInput(f"{path}, line {number}: cannot read {line.strip()[:80]!r}. Write `HOST slots=N`.")

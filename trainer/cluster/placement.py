@@ -60,6 +60,13 @@ class Placement:
         return [node for node, slots in enumerate(self.slots) for _ in range(slots)]
 
     @property
+    def shape(self) -> str:
+        """What all launchers of one job have in common, in words."""
+        each = self.slots[:1] if len(set(self.slots)) == 1 else self.slots
+        started = "" if self.local_rank is None else ", started one by one"
+        return f"{self.nodes} nodes of {'+'.join(map(str, each))} workers{started}"
+
+    @property
     def hostfile(self) -> str:
         """In the form that both DeepSpeed and Open MPI read."""
         slots: dict[str, int] = {}

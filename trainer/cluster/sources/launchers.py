@@ -11,8 +11,6 @@ from .reading import MAX_WORKERS, Environ, number, port, unnamed_hosts
 if TYPE_CHECKING:
     from ...config.groups.cluster import ClusterSettings
 
-PORTS = range(11_000, 20_000)
-
 
 def from_torchrun(settings: ClusterSettings, environ: Environ) -> Placement | None:
     return _one_rank("torchrun", environ) if "TORCHELASTIC_RUN_ID" in environ and _names_a_rank(environ) else None
@@ -41,15 +39,14 @@ def _one_rank(scheduler: str, environ: Environ) -> Placement:
             "Start as many processes on every node, with LOCAL_WORLD_SIZE set to that number."
         )
     hosts = unnamed_hosts(environ["MASTER_ADDR"], world_size // each)
-    # torchrun's own store listens on MASTER_PORT, and users give the next job the next port, so meet far from both.
-    theirs = port(environ, "MASTER_PORT")
+    master_port = port(environ, "MASTER_PORT")
     return Placement(
         scheduler,
         hosts,
         slots=(each,) * len(hosts),
         node_rank=rank // each,
         master_addr=hosts[0],
-        master_port=PORTS[theirs % len(PORTS)],
+        master_port=master_port,
         local_rank=local_rank,
-        job_id=f"{scheduler} {theirs}",
+        job_id=f"{scheduler} {master_port}",
     )

@@ -52,8 +52,9 @@ def _exchange() -> tuple[int, list[str], int, str]:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
         raise BadInput(
-            f"Under mpirun the nodes find each other through mpi4py, which does not load: {str(error).splitlines()[0]}. "
+            f"Under mpirun the nodes find each other through mpi4py, which does not load: {reason}. "
             "Run `pip install mpi4py` on every node, and set MPI4PY_LIBMPI if libmpi.so is in an unusual place."
         ) from None
     world = MPI.COMM_WORLD

@@ -1,0 +1,88 @@
+"""What all nodes must have in common before they train. A difference would hang a collective or spoil the model."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import secrets
+import time
+from typing import Any
+
+from ..config.groups.cluster import ClusterSettings
+from ..errors import BadInput, Failure
+from ..job import Job
+from ..photos import Subject
+from ..storage import Store, open_store
+from .fleet import Fleet
+
+LIBRARIES = ("torch", "deepspeed", "diffusers", "transformers")
+# A node may keep these anywhere. What they hold is compared instead.
+LOCATIONS = {
+    "pretrained_model_name_or_path",
+    "instance_data_dir",
+    "mask_data_dir",
+    "subjects",
+    "output_dir",
+    "work_dir",
+}
+PROBE = ".dreamfleet/probe"
+PROBE_SECONDS = 10
+
+
+def facts_of(job: Job) -> dict[str, Any]:
+    settings = job.settings.model_dump(mode="json", exclude=LOCATIONS | set(ClusterSettings.model_fields))
+    return {
+        **{f"--{name}": value for name, value in settings.items()},
+        **{f"planned {name}": value for name, value in job.layout.model_dump().items()},
+        **{library: _version(library) for library in LIBRARIES},
+        "base model": job.model.fingerprint(),
+        "photos": [_summary(subject) for subject in job.subjects],
+    }
+
+
+def check_shared_output(fleet: Fleet, location: str) -> None:
+    """Each node saves its own shards, so a checkpoint is whole only if all write to one place. Collective."""
+    if fleet.placement.nodes == 1:
+        return
+    store = open_store(location)
+    key = f"{PROBE}-{secrets.token_hex(8)}"  # a new name, which no NFS client can remember as missing
+    try:
+        if fleet.is_leader:
+            fleet.attend(lambda: store.write(key, b""))
+        key, leaders = fleet.agree(note=(key, location))
+        if not fleet.attend(lambda: _appears(store, key)):
+            raise BadInput(
+                f"{location} here is not the same place as {leaders} on node 0. "
+                "Set --output_dir to a folder on a shared file system, or to an s3:// URL."
+            )
+        fleet.agree()
+    finally:
+        if fleet.is_leader:
+            with contextlib.suppress(Failure):
+                fleet.see_through(lambda: store.delete(store.list(PROBE)))
+
+
+def _appears(store: Store, key: str) -> bool:
+    deadline = time.monotonic() + PROBE_SECONDS
+    while key not in store.list(key):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True
+
+
+def _summary(subject: Subject) -> str:
+    """Class images are left out: a node that lacks some makes them again."""
+    content = (
+        [(photo.digest, photo.caption, bool(photo.mask)) for photo in subject.photos],
+        (subject.prompt, subject.class_prompt, subject.weight),
+    )
+    return (
+        f"{len(subject.photos)} photos, {hashlib.sha256(ascii(content).encode()).hexdigest()[:12]} with their captions"
+    )
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,56 @@
+"""From the job's cause to this launcher's last line and exit code."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ..config.groups.cluster import ClusterSettings
+from .fleet import Fleet
+from .outcome import Kind, Outcome
+from .placement import Placement
+from .signals import StopFlag
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def together(placement: Placement, settings: ClusterSettings, stop: StopFlag, purpose: str) -> Iterator[Fleet]:
+    """Whatever ends the block on any node ends it on all, and leaves it as the `Failure` that this node exits with."""
+    fleet = Fleet(placement, settings, stop, purpose)
+    try:
+        try:
+            yield fleet
+        except Exception as error:
+            fleet.note(error)
+        cause = fleet.conclude()
+    finally:
+        fleet.close()
+    record(cause, settings.outcome_file)
+    shown = _seen_from_here(cause, fleet.outcome)
+    if shown.details:
+        print(shown.details, end="", file=sys.stderr, flush=True)
+    if failure := shown.error():
+        raise failure
+
+
+def record(cause: Outcome, outcome_file: str | None) -> None:
+    """Written in place, not renamed: Kubernetes mounts its termination log as a single file."""
+    if not outcome_file:
+        return
+    line = " ".join((cause.text or "Finished.").split())[:1000]
+    try:
+        Path(outcome_file).write_text(f"{cause.code} {line}\n", encoding="utf-8", errors="replace")
+    except OSError as error:
+        log.warning("Cannot write --outcome_file %s: %s", outcome_file, error.strerror)
+
+
+def _seen_from_here(cause: Outcome, own: Outcome) -> Outcome:
+    """Bad input is every node's. A crash is its own node's, and the others have merely lost a peer."""
+    if own.kind is cause.kind and own.message:
+        return own
+    if cause.kind is Kind.FAILED and cause.origin:
+        return replace(cause, kind=Kind.LOST, details="")
+    return replace(cause, details="")

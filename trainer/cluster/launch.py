@@ -1,0 +1,99 @@
+"""A training job as one node's launcher sees it: meet, check, agree, claim the output, run the workers."""
+
+import argparse
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+from .. import planning, storage
+from ..config import Settings
+from ..config.groups.cluster import ClusterSettings
+from ..errors import BadInput, Failure
+from ..job import Job
+from ..reporting.console import setup_logging
+from . import find_placement
+from .agreement import check_shared_output, facts_of
+from .ending import record, together
+from .fleet import Fleet
+from .hub import LINGER_SECONDS
+from .outcome import Outcome
+from .placement import Placement
+from .signals import StopFlag
+from .workers import module_command, run_workers
+
+log = logging.getLogger(__name__)
+
+
+def train(settings: Settings, stop: StopFlag) -> None:
+    """Returns once the export is stored. Otherwise raises the `Failure` that this node exits with."""
+    with together(place(settings), settings, stop, purpose=settings.output_dir) as fleet:
+        fleet.meet()
+        job = fleet.attend(lambda: planning.prepare(settings, fleet.placement))
+        if not fleet.is_alone:
+            fleet.agree(fleet.attend(lambda: facts_of(job)))
+        # The others wait for the leader's lease, so as not to touch an output that belongs to another job.
+        if not fleet.is_leader and fleet.agree():
+            return
+        with fleet.holding(storage.claim(job, fleet.is_leader, stop)) as claim:
+            if fleet.is_leader and fleet.agree(note=claim.finished):
+                return
+            check_shared_output(fleet, settings.output_dir)
+            run_workers(
+                fleet, module_command("worker", _write_job(job, fleet)), job.work_dir, revoked=claim.lost.is_set
+            )
+    log.info("Finished. The result is in %s", settings.output_dir)
+
+
+def place(settings: ClusterSettings) -> Placement:
+    """This launcher's placement, if it can be started from here."""
+    try:
+        placement = find_placement(settings)
+        if placement.obstacle:
+            raise BadInput(placement.obstacle)
+    except BadInput as error:
+        record(Outcome.of(error), settings.outcome_file)
+        raise
+    if len(placement.launcher_nodes) > 1:
+        setup_logging(placement.rank(placement.local_ranks[0]))
+    return placement
+
+
+def refuse_together(error: BadInput, argv: Sequence[str], stop: StopFlag) -> NoReturn:
+    """The settings do not load on this node. Tell the others, who would wait for it and then blame the network."""
+    settings = _salvage(argv)
+    with contextlib.suppress(Failure):
+        placement = place(settings)
+        if len(placement.launcher_nodes) > 1:
+            log.error("%s (Telling the other nodes, for up to %d s.)", error, LINGER_SECONDS)
+            with together(placement, settings, stop, purpose="") as fleet:
+                fleet.note(error)
+                fleet.connect()
+    record(Outcome.of(error), settings.outcome_file)
+    raise error
+
+
+def _write_job(job: Job, fleet: Fleet) -> Path:
+    job.work_dir.mkdir(parents=True, exist_ok=True)
+    file = job.work_dir / f"job-{fleet.placement.launcher}.json"
+    file.write_text(job.model_dump_json(), encoding="utf-8")
+    return file
+
+
+def _salvage(argv: Sequence[str]) -> ClusterSettings:
+    """As much of the cluster's settings as the flags and variables still give."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ClusterSettings.model_fields:
+        spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
+        parser.add_argument(*spellings, dest=name, nargs="?", default=os.environ.get(f"DREAMFLEET_{name.upper()}"))
+    values = {name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value}
+    try:
+        settings = ClusterSettings.model_validate(values)
+    except ValidationError as error:
+        faulty = {problem["loc"][0] for problem in error.errors()}
+        settings = ClusterSettings.model_validate({name: values[name] for name in values.keys() - faulty})
+    return settings.model_copy(update={"join_timeout": min(settings.join_timeout, LINGER_SECONDS)})
