@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from . import __version__
-from .config.spelling import suggest
 from .errors import BadInput, Exit, Failure
 from .reporting.console import setup_logging
 
@@ -42,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def split_command(argv: list[str]) -> tuple[str, list[str]]:
     """The subcommand and its arguments. Flags alone mean `train`, as does what used to follow `accelerate`."""
+    # The deepspeed launcher puts this in front of the command, and sets LOCAL_RANK as well.
+    argv = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))]
     first = argv[0] if argv else "train"
     if first in COMMANDS:
         return first, argv[1:]
@@ -49,6 +50,8 @@ def split_command(argv: list[str]) -> tuple[str, list[str]]:
         return "train", argv[1:]
     if first.startswith("-") or first.endswith(".py"):
         return "train", argv
+    from .config.spelling import suggest  # not at the top: `train` must catch signals before the slow imports
+
     raise BadInput(f"There is no command {first!r}.{suggest(first, COMMANDS)} The commands are {', '.join(COMMANDS)}.")
 
 

@@ -1,6 +1,8 @@
 """Values that a user chose, each with where it was chosen, so that an error can point there."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -8,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from ..errors import BadInput
 from .fields import SETTINGS
+from .flags import BOOLEANS
 from .groups.data import SubjectSettings
 from .settings import Settings
 from .spelling import suggest
@@ -17,9 +20,49 @@ class Choice(NamedTuple):
     value: Any
     origin: str
     """Such as `--seed`, `DREAMFLEET_SEED` or `seed in job.yaml`."""
+    folder: Path | None = None
+    """That of the file which made the choice."""
+
+    @property
+    def word(self) -> str:
+        return " ".join(map(str, self.value if isinstance(self.value, list) else [self.value])).strip().lower()
+
+    @property
+    def is_on(self) -> bool:
+        if self.word not in BOOLEANS:
+            raise BadInput(f"{self.origin} should be true or false.")
+        return BOOLEANS[self.word]
+
+    def path(self) -> str:
+        """The value as a path: in the working folder if it is there, or else beside the file that names it."""
+        if not isinstance(self.value, str) or not self.value or "\0" in self.value:
+            raise BadInput(f"{self.origin} should be a path.")
+        path = os.path.expanduser(self.value)  # noqa: PTH111 (Path would spoil an s3:// URL)
+        if self.folder and not os.access(path, os.F_OK) and os.access(self.folder / path, os.F_OK):
+            return str(self.folder / path)
+        return path
+
+    def cite(self) -> str:
+        return f"{self.origin} ({self.value})"
 
 
 Choices = dict[str, Choice]
+
+
+def choose(choices: Choices, name: str, choice: Choice) -> None:
+    """Add a choice among equals, where nothing says which of two should win."""
+    earlier = choices.setdefault(name, choice)
+    if not agree(name, earlier, choice):
+        raise BadInput(f"{earlier.cite()} contradicts {choice.cite()}. Keep one.")
+
+
+def agree(name: str, first: Choice, second: Choice) -> bool:
+    try:
+        return float(first.word) == float(second.word)
+    except ValueError:
+        if name not in SETTINGS:
+            return first.value == second.value
+        return SETTINGS[name].convert(first.value) == SETTINGS[name].convert(second.value)
 
 
 def validate(choices: Mapping[str, Choice]) -> Settings:
@@ -50,6 +93,8 @@ def _explain(detail: ErrorDetails, choices: Mapping[str, Choice]) -> str:
         origin = f"{origin}, {key}"
     if detail["type"] == "string_type":
         message = "expected one piece of text. In YAML, put it in quotes if it has a colon or begins with a bracket"
+    if detail["type"] == "literal_error":
+        message = f"it should be one of {setting.placeholder.replace('|', ', ')}"
     shown = repr(detail["input"])
     shown = shown if len(shown) < 80 else f"{shown[:76]}..."
     return f"{origin} is {shown}: {message.replace('Input should', 'it should').split(', unable to')[0]}."

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import hjson
 import yaml
 
 from ..errors import BadInput
@@ -16,6 +17,44 @@ MAX_VALUES = 20_000
 
 def read_yaml(path: Path) -> Any:
     return parse_yaml(read_text(path, MAX_BYTES), str(path))
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    document = read_yaml(path) or {}
+    if not isinstance(document, dict):
+        raise BadInput(f"{path} should hold `name: value` lines, with a space after each colon.")
+    return document
+
+
+def read_json(path: Path) -> Any:
+    """Like `read_yaml`, for JSON as DeepSpeed reads it: comments and trailing commas are allowed."""
+
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = dict(pairs)
+        if twice := [key for key, value in pairs if mapping[key] != value]:
+            raise BadInput(f"{path}: {twice[0]} is set a second time, to another value. Keep one.")
+        return mapping
+
+    def as_text(value: Any, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise _too_deep(str(path))
+        if isinstance(value, dict):
+            return {key: as_text(inner, depth + 1) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [as_text(inner, depth + 1) for inner in value]
+        return None if value is None else str(value).strip()
+
+    text = read_text(path, MAX_BYTES)
+    if re.search(r"[“”]\s*:", text):
+        raise BadInput(f"{path} has curly quotes. Use straight ones.")
+    try:
+        return as_text(hjson.loads(text, object_pairs_hook=once))
+    except hjson.HjsonDecodeError as error:
+        raise BadInput(f"{path}, line {error.lineno} is not JSON: {error.msg}.") from None
+    except (ValueError, OverflowError, IndexError):  # a number without end, or a comment without one
+        raise BadInput(f"{path} is not JSON.") from None
+    except RecursionError:
+        raise _too_deep(str(path)) from None
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -34,13 +73,13 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.YAMLError as error:
         raise BadInput(f"{origin} is not YAML: {str(error).splitlines()[0]}.") from None
     except RecursionError:
-        raise too_deep(origin) from None
+        raise _too_deep(origin) from None
     if len(documents) > 1:
         raise BadInput(f"{origin} holds {len(documents)} documents separated by `---`. Keep one.")
     return documents[0] if documents else None
 
 
-def too_deep(origin: str) -> BadInput:
+def _too_deep(origin: str) -> BadInput:
     return BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep, which is the limit. Is it the right file?")
 
 
@@ -65,7 +104,7 @@ class _Tree:
     def build(self, node: yaml.Node, depth: int = 0) -> Any:
         self.values += 1
         if depth > MAX_DEPTH:
-            raise too_deep(self.origin)
+            raise _too_deep(self.origin)
         if self.values > MAX_VALUES:
             raise BadInput(f"{self.origin} holds more than {MAX_VALUES:,} values, which is the limit.")
         if isinstance(node, yaml.SequenceNode):

@@ -57,6 +57,8 @@ class Setting:
 
     def convert(self, value: Any) -> Any:
         """Settle what pydantic would not take from text. None stands for a setting that is not chosen."""
+        if value == "" and str in self.kinds:  # as a shell leaves --variant=$UNSET
+            return None
         if self.is_repeated and value is not None:
             return [self._convert_one(item) for item in (value if isinstance(value, list | tuple) else [value])]
         return self._convert_one(value)

@@ -38,14 +38,22 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         return super().parse_known_args(list(self._respell(args or [])), namespace)
 
+    def has(self, name: str) -> bool:
+        return name in self._flags()
+
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
+    def _flags(self) -> dict[str, str]:
+        return {canonical(flag[2:]): flag for flag in self._option_string_actions if flag.startswith("--")}
+
     def _respell(self, argv: Sequence[str]) -> Iterator[str]:
-        flags = {canonical(flag[2:]): flag for flag in self._option_string_actions if flag.startswith("--")}
+        flags = self._flags()
         rest = list(argv)
         while rest:
             word = rest.pop(0)
+            if isinstance(short := self._option_string_actions.get(word), Switch):
+                word = short.option_strings[0]
             if word == "--":
                 yield from (word, *rest)
                 return

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadInput
-from .choices import Choice, Choices, validate
-from .documents import parse_yaml, read_yaml
+from .choices import Choice, Choices, choose, validate
+from .documents import parse_yaml, read_mapping, read_yaml
 from .fields import SETTINGS
 from .flags import Parser, add_settings
+from .foreign.configs import FILES, with_foreign_configs
+from .foreign.names import fate_of
+from .foreign.translation import add_foreign_flags, from_script, translate
 from .settings import Settings
 from .spelling import canonical, suggest
 
@@ -19,9 +22,12 @@ PREFIX = "DREAMFLEET_"
 # Kubernetes gives every pod such variables for each Service whose name begins with "dreamfleet".
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://.*")
+_READ = re.compile(r".*_(data_dir|name_or_path)|hostfile|dataset_name|base_pipeline")
+_WRITTEN = re.compile(r"(output|work)_dir|outcome_file")
 _EPILOG = """\
 Each setting is also a key in the --config file and a variable such as DREAMFLEET_LEARNING_RATE. Flags beat variables,
-which beat the file. --a-b equals --a_b, and --no_NAME turns a switch off."""
+which beat the file. --a-b equals --a_b, and --no_NAME turns a switch off. The other flags of diffusers' DreamBooth
+scripts and of `accelerate launch` are translated, ignored with a notice, or refused with what to use instead."""
 
 
 def load_settings(
@@ -38,16 +44,16 @@ def parse(
     environ: Mapping[str, str] = os.environ,
 ) -> tuple[Settings, argparse.Namespace]:
     """The settings, and the arguments that the command has declared on `parser`. Any source beats `defaults`."""
-    arguments = _with_settings(parser).parse_args(argv)
-    flags = {name: Choice(value, f"--{name}") for name, value in vars(arguments).items() if name in SETTINGS}
-    variables = _from_variables(environ)
-    config = arguments.config or environ.get(f"{PREFIX}CONFIG")
-    file = _from_file(Path(config).expanduser()) if config else {}
-    choices = {name: Choice(value, f"--{name}") for name, value in (defaults or {}).items()} | file | variables | flags
-    return validate({name: _unfold(name, choice) for name, choice in choices.items()}), arguments
+    flags, arguments = read_flags(argv, parser)
+    choices = translate(_from_variables(environ)) | translate(flags)
+    if config := choices.pop("config", None):
+        choices = translate(_from_file(Path(config.path()))) | choices
+    lowest = {name: Choice(value, f"--{name}") for name, value in (defaults or {}).items()}
+    choices = lowest | with_foreign_configs(choices)
+    return validate({name: _locate(name, choice) for name, choice in choices.items()}), arguments
 
 
-def _with_settings(command: argparse.ArgumentParser) -> Parser:
+def read_flags(argv: Sequence[str], command: argparse.ArgumentParser) -> tuple[Choices, argparse.Namespace]:
     parser = Parser(
         prog=command.prog,
         usage=command.usage or "%(prog)s [--config FILE] [FLAGS]",
@@ -56,9 +62,30 @@ def _with_settings(command: argparse.ArgumentParser) -> Parser:
         parents=[command],
         conflict_handler="resolve",
     )
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    own = {action.dest for action in command._actions}
+    for name, text in {"config": "A YAML file of settings.", **FILES}.items():
+        parser.add_argument(f"--{name}", metavar="FILE", default=argparse.SUPPRESS, help=text)
     add_settings(parser)
-    return parser
+    add_foreign_flags(parser, argv)
+    arguments, rest = parser.parse_known_args(argv)
+    script = from_script(rest.pop(0)) if rest and rest[0].endswith(".py") else {}
+    flags = {
+        name: Choice(value, f"--{name}")
+        for name, value in vars(arguments).items()
+        if name in SETTINGS or name not in own
+    }
+    if rest:
+        translate(flags)  # a refusal would be the better explanation
+        hint = "Flags begin with two hyphens." if rest[0][:1] in "-–—" and rest[0].strip() else ""
+        hint = hint or (
+            "Put a value with spaces in straight quotes." if rest[0].strip() else "Is there a space after a \\?"
+        )
+        raise BadInput(f"{rest[0].partition('=')[0]!r} is neither a flag nor a flag's value. {hint}")
+    return script | flags, arguments
+
+
+def _is_known(name: str) -> bool:
+    return name in SETTINGS or name in FILES or fate_of(name) is not None
 
 
 def _from_variables(environ: Mapping[str, str]) -> Choices:
@@ -67,10 +94,8 @@ def _from_variables(environ: Mapping[str, str]) -> Choices:
         if not variable.startswith(PREFIX) or _SERVICE_LINK.fullmatch(variable) or _SERVICE_ADDRESS.fullmatch(value):
             continue
         name = variable.removeprefix(PREFIX).lower()
-        if name == "config":
-            continue
-        if name not in SETTINGS:
-            hint = suggest(name, [*SETTINGS, "config"], lambda near: PREFIX + near.upper())
+        if name != "config" and not _is_known(name):
+            hint = suggest(name, [*SETTINGS, *FILES, "config"], lambda near: PREFIX + near.upper())
             raise BadInput(f"The variable {variable} is not a setting.{hint or ' Unset or rename it.'}")
         if value.strip():  # templates and `docker run -e` leave variables empty to mean unset
             choices[name] = Choice(value.strip(), variable)
@@ -78,29 +103,44 @@ def _from_variables(environ: Mapping[str, str]) -> Choices:
 
 
 def _from_file(path: Path) -> Choices:
-    document = read_yaml(path) or {}
-    if not isinstance(document, dict):
-        raise BadInput(f"{path} should hold `name: value` lines, with a space after each colon.")
+    document = read_mapping(path)
+    if "distributed_type" in document or "compute_environment" in document:
+        raise BadInput(f"{path} is an accelerate config. Give it with --config_file, not --config.")
     choices: Choices = {}
     for key, value in document.items():
         name = canonical(key.removeprefix("--"))
-        if name not in SETTINGS:
-            raise BadInput(f"{path}: there is no setting {key}.{suggest(name, SETTINGS)}")
-        if name in choices and choices[name].value != value:
-            raise BadInput(f"{path} sets {name} twice, in two spellings. Keep one.")
+        if not _is_known(name):
+            raise BadInput(f"{path}: there is no setting {key}.{suggest(name, [*SETTINGS, *FILES])}")
         if value is not None:
-            choices[name] = Choice(value, f"{key} in {path}")
+            choose(choices, name, Choice(value, f"{key} in {path}", path.parent))
     return choices
 
 
-def _unfold(name: str, choice: Choice) -> Choice:
-    """A table's entries, where text stands in for them: JSON, or the name of a file."""
-    if not SETTINGS[name].is_table:
+def _locate(name: str, choice: Choice) -> Choice:
+    """The choice with its paths found, and a table's file or JSON replaced by the entries."""
+    if name in SETTINGS and SETTINGS[name].is_table:
+        items = choice.value if isinstance(choice.value, list | tuple) else [choice.value]
+        return choice._replace(value=[entry for item in items for entry in _entries(choice._replace(value=item))])
+    if not isinstance(choice.value, str) or not choice.value:
         return choice
-    entries = []
-    for item in choice.value if isinstance(choice.value, list | tuple) else [choice.value]:
-        if isinstance(item, str):
-            inline = item.lstrip().startswith(("[", "{"))
-            item = parse_yaml(item, choice.origin) if inline else read_yaml(Path(item).expanduser())
-        entries += item if isinstance(item, list) else [item]
-    return choice._replace(value=entries)
+    if _WRITTEN.fullmatch(name):
+        return choice._replace(value=choice._replace(folder=None).path())
+    return choice._replace(value=choice.path()) if _READ.fullmatch(name) else choice
+
+
+def _entries(choice: Choice) -> list[Any]:
+    table, folder = choice.value, choice.folder
+    if isinstance(table, str) and table.lstrip().startswith(("[", "{")):
+        table = parse_yaml(table, choice.origin)
+    elif isinstance(table, str):
+        path = Path(choice.path())
+        table, folder = read_yaml(path), path.parent
+
+    def located(entry: dict[str, Any]) -> dict[str, Any]:
+        fields = {canonical(key): Choice(value, choice.origin, folder) for key, value in entry.items()}
+        return {key: _locate(key, field).value for key, field in fields.items() if field.value is not None}
+
+    return [
+        located(entry) if isinstance(entry, dict) else entry
+        for entry in (table if isinstance(table, list) else [table])
+    ]

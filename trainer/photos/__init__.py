@@ -1,10 +1,21 @@
 """Find, check and read photos and captions, and decide which view of which photo each sample shows."""
 
-from .dataset import Dataset, Example, prompts
+from .dataset import Dataset, Example, epoch_length, prompts
 from .decoding import open_photo
 from .gather import gather_subjects
 from .inspection import describe
 from .subjects import Photo, Subject
 from .views import View
 
-__all__ = ["Dataset", "Example", "Photo", "Subject", "View", "describe", "gather_subjects", "open_photo", "prompts"]
+__all__ = [
+    "Dataset",
+    "Example",
+    "Photo",
+    "Subject",
+    "View",
+    "describe",
+    "epoch_length",
+    "gather_subjects",
+    "open_photo",
+    "prompts",
+]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from ..config import Settings
 from ..seeds import derive_seed
 from .subjects import Photo, Subject
-from .views import Size, View, bucket
+from .views import Size, View, buckets, nearest
 
 # Random crops come from this many positions, so that every latent can be cached. It is odd, to include the middle.
 CROPS = 9
@@ -35,15 +35,23 @@ def prompts(subjects: Sequence[Subject], settings: Settings) -> list[str]:
     return list(dict.fromkeys([*shown, ""] if settings.caption_dropout else shown))
 
 
+def epoch_length(subjects: Sequence[Subject], settings: Settings) -> int:
+    """The samples that --num_train_epochs and --validation_epochs count as one epoch, as diffusers' scripts do."""
+    photos = sum(len(subject.photos) for subject in subjects) * settings.repeats
+    return max(
+        photos, len({subject.class_dir for subject in subjects if subject.class_dir}) * settings.num_class_images
+    )
+
+
 class Dataset:
     """An endless run of epochs, each of which shows every photo once. A batch may span several."""
 
     def __init__(self, subjects: Sequence[Subject], settings: Settings, multiple: int) -> None:
         self._subjects = subjects
         self._settings = settings
-        side, keep_shape = settings.resolution, settings.use_aspect_ratio_buckets
+        sizes = buckets(settings, multiple)
         self._entries = [
-            _Entry(index, photo, bucket(photo, side, multiple) if keep_shape else (side, side))
+            _Entry(index, photo, nearest(photo, sizes))
             for index, subject in enumerate(subjects)
             for photo in subject.photos
         ]
@@ -52,7 +60,7 @@ class Dataset:
         self._class_order = lru_cache(maxsize=4 * len(subjects))(self._arrange_class)
 
     def __len__(self) -> int:
-        """The samples in one epoch."""
+        """The number of photos."""
         return len(self._entries)
 
     def batch(self, first: int, count: int) -> list[tuple[Example, ...]]:

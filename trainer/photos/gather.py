@@ -10,6 +10,7 @@ from ..config.groups.data import SubjectSettings
 from ..config.spelling import suggest
 from ..errors import BadInput
 from .captions import read_captions, tidy
+from .datasets import dataset_folder
 from .folders import Listing, is_litter, list_folder
 from .inspection import Facts, inspect_all
 from .subjects import Photo, Subject
@@ -67,15 +68,18 @@ class _Survey:
         self.places = {_place(location) for location in own if location}
 
     def subject(self, given: SubjectSettings) -> tuple[Subject, Listing]:
-        listing = self._list(given.instance_data_dir, "--instance_data_dir")
-        if _place(given.instance_data_dir) == _place(self.settings.output_dir):
+        settings = self.settings
+        location = str(dataset_folder(settings, self.cache_dir)) if settings.dataset_name else given.instance_data_dir
+        listing = self._list(location, "--instance_data_dir")
+        if _place(given.instance_data_dir) == _place(settings.output_dir):
             raise BadInput("--output_dir is the photo folder, where previews would pass for photos. Choose another.")
         if not listing.pictures:
             others = [f"{path.name} ({why})" for path, why in list(listing.skipped.items())[:3]]
             seen = f" It holds {', '.join(others)}." if others else ""
             raise BadInput(f"There are no photos in {given.instance_data_dir}.{seen} Put JPEG or PNG files there.")
         facts = self._inspect(listing.pictures, listing.root)
-        captions, problems = read_captions(listing, self.settings.caption_column)
+        uncaptioned = settings.dataset_name and not settings.caption_column  # as in diffusers' scripts
+        captions, problems = ({}, []) if uncaptioned else read_captions(listing, settings.caption_column)
         self.problems += problems
         prompt = tidy(given.instance_prompt or "")
         if not prompt and not problems and (bare := [path for path in listing.pictures if path not in captions]):
@@ -85,7 +89,7 @@ class _Survey:
             )
         masks = self._masks(given, listing, facts)
         photos = tuple(facts[path].photo(path, captions.get(path), masks.get(path)) for path in facts)
-        class_dir = given.class_data_dir if self.settings.with_prior_preservation else None
+        class_dir = given.class_data_dir if settings.with_prior_preservation else None
         subject = Subject(
             prompt=prompt,
             photos=photos,

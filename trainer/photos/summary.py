@@ -8,6 +8,7 @@ from pathlib import Path
 from ..config import Settings
 from .folders import Listing
 from .subjects import Photo, Subject
+from .views import buckets, nearest
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +46,12 @@ def summarise(subject: Subject, location: str, listing: Listing, settings: Setti
     for reason, paths in reasons.items():
         log.warning("Skipped %s (%s).", some(paths, root), reason)
     if small := [photo.path for photo in photos if _is_small(photo, settings)]:
-        log.warning("Too small for --resolution %d, and so scaled up: %s.", settings.resolution, some(small, root))
+        log.warning("Too small for the training resolution, and so scaled up: %s.", some(small, root))
     copies = Counter(photo.digest for photo in photos)
     if repeated := [photo.path for photo in photos if copies[photo.digest] > 1]:
         log.warning("Copies of one another, and each is trained on: %s.", some(repeated, root))
 
 
 def _is_small(photo: Photo, settings: Settings) -> bool:
-    if settings.use_aspect_ratio_buckets:
-        return photo.width * photo.height < settings.resolution**2
-    return min(photo.width, photo.height) < settings.resolution
+    width, height = nearest(photo, buckets(settings, multiple=1))
+    return photo.width < width or photo.height < height

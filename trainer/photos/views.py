@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageOps
 
+from ..config import Settings
 from .decoding import open_mask, open_photo
 from .subjects import Photo
 
@@ -15,13 +16,21 @@ Size = tuple[int, int]
 ASPECT_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
 
 
-def bucket(photo: Photo, resolution: int, multiple: int) -> Size:
-    """The size nearest to the photo's shape, of those with about the area of a square and sides that divide."""
+def buckets(settings: Settings, multiple: int) -> list[Size]:
+    """The sizes that photos may be cut to."""
+    side = settings.resolution
+    if not settings.use_aspect_ratio_buckets and not settings.aspect_ratio_buckets:
+        return [(side, side)]
 
-    def side(scale: float) -> int:
-        return max(1, round(resolution * scale / multiple)) * multiple
+    def snap(length: float) -> int:
+        return max(1, round(length / multiple)) * multiple
 
-    sizes = [(side(ratio**0.5), side(ratio**-0.5)) for ratio in ASPECT_RATIOS]
+    sizes = settings.listed_buckets() or [(side * ratio**0.5, side / ratio**0.5) for ratio in ASPECT_RATIOS]
+    return sorted({(snap(width), snap(height)) for width, height in sizes})
+
+
+def nearest(photo: Photo, sizes: list[Size]) -> Size:
+    """The size whose shape crops least from the photo."""
     return min(sizes, key=lambda size: abs(math.log(size[0] / size[1] * photo.height / photo.width)))
 
 

@@ -1,0 +1,1 @@
+"""Commands and configs that were written for diffusers' scripts, `accelerate launch` and DeepSpeed."""

@@ -1,0 +1,86 @@
+"""Turn other tools' flags into settings, notices and refusals."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from ...errors import BadInput
+from ..choices import Choice, Choices, choose
+from ..fields import SETTINGS
+from ..flags import Parser, Switch
+from ..spelling import canonical
+from .names import ACCELERATE, DIFFUSERS, FSDP, SHORT, Fate, Ignored, Refused, Renamed, fate_of
+
+log = logging.getLogger(__name__)
+
+_FSDP_STAGES = {"shard_grad_op": 2, "hybrid_shard_zero2": 2, "no_shard": 0, "false": 2, "2": 2, "3": 0, "5": 2}
+
+
+def add_foreign_flags(parser: Parser, argv: Sequence[str]) -> None:
+    """Let the parser take them all, out of sight of `--help`, and also the name of the script that they were for."""
+    typed = [canonical(word[2:].partition("=")[0]) for word in argv if word.startswith("--")]
+    for name in dict.fromkeys([*DIFFUSERS, *ACCELERATE, *typed]):
+        if (fate := fate_of(name)) and name not in SETTINGS and not parser.has(name):
+            flags = [f"--{name}", *([SHORT[name]] if name in SHORT else [])]
+            shape: dict[str, Any] = (
+                {"action": Switch} if fate.switch else {"nargs": "*"} if isinstance(fate, Refused) else {}
+            )
+            parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
+
+
+def from_script(script: str) -> Choices:
+    """diffusers has one script for each method, so a command may say that it trains a LoRA in no other way."""
+    method = "lora" if "lora" in PurePath(script).name.lower() else None
+    log.info("%s is not run: dreamfleet does its work%s.", script, ", and trains a LoRA" if method else "")
+    return {"method": Choice(method, script)} if method else {}
+
+
+def translate(given: Choices) -> Choices:
+    """The choices of one source, under our names. Every flag that is refused is named at once."""
+    ours = {name: choice for name, choice in given.items() if not _foreign(name)}
+    ignored: dict[str, list[str]] = {}
+    refusals: dict[str, str] = {}
+    for name, choice in given.items():
+        fate = _foreign(name)
+        if fate is None or (fate.switch and not choice.is_on):
+            continue
+        if isinstance(fate, Renamed):
+            choose(ours, fate.to, _renamed(fate, choice))
+        elif isinstance(fate, Ignored):
+            ignored.setdefault(fate.why, []).append(choice.origin)
+        elif choice.word not in fate.unless:
+            why = f"{FSDP}. Remove what concerns FSDP, and use: {_zero_flags(given)}" if fate.why == FSDP else fate.why
+            refusals.setdefault(why, choice.origin)
+    if refusals:  # never with the value, which may be a secret
+        raise BadInput("\n".join(f"{origin} is refused: {why}." for why, origin in refusals.items()))
+    for why, origins in ignored.items():
+        log.info("Ignoring %s: %s.", " and ".join(origins), why)
+    return ours
+
+
+def _foreign(name: str) -> Fate | None:
+    return None if name in SETTINGS else fate_of(name)
+
+
+def _renamed(fate: Renamed, choice: Choice) -> Choice:
+    if fate.switch:
+        return choice._replace(value=fate.value)
+    words = dict(fate.words)
+    if words and choice.word not in words:
+        raise BadInput(f"{choice.origin} can only be {' or '.join(words)}. See --{fate.to}.")
+    return choice._replace(value=words[choice.word]) if words else choice
+
+
+def _zero_flags(given: Choices) -> str:
+    nothing = Choice("false", "")
+    strategy = given.get("fsdp_sharding_strategy") or given.get("fsdp_reshard_after_forward")
+    stage = _FSDP_STAGES.get(strategy.word, 3) if strategy else 3
+    flags = [f"--zero_stage {stage}"]
+    if stage and given.get("fsdp_offload_params", nothing).word == "true":
+        flags += ["--offload_optimizer_device cpu", *(["--offload_param_device cpu"] if stage == 3 else [])]
+    if given.get("fsdp_activation_checkpointing", nothing).word == "true":
+        flags.append("--gradient_checkpointing")
+    flags += [f"--{name} {given[name].word}" for name in ("mixed_precision", "num_processes") if name in given]
+    return " ".join(flags)
