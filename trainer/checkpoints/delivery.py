@@ -1,0 +1,163 @@
+"""From each rank's shard file to a checkpoint that counts, with no disk in common unless the output is one."""
+
+import logging
+import socket
+from functools import partial
+
+from ..engine.world import World
+from ..errors import BadInput, Failure
+from ..job import Job
+from ..storage import Output
+from ..storage.catalog import Saved, find_checkpoints, folder_of
+from ..storage.claim import TAKEN_OVER
+from ..storage.folder import FolderStore
+from ..storage.manifest import MANIFEST, Damaged, Manifest, ShardFile
+from ..storage.output import METRICS
+from ..storage.record import read_record
+from ..storage.retry import Patience
+from ..storage.scratch import require_space
+from .together import on_every_rank, on_leader
+from .writer import ShardWriter
+
+log = logging.getLogger(__name__)
+
+
+class Delivery:
+    """Every method is collective. Only the leader writes manifests and removes what is in the output."""
+
+    def __init__(self, job: Job, output: Output, world: World) -> None:
+        self.job = job
+        self.output = output
+        self.store = output.store
+        self.staging = FolderStore(output.folder)
+        self.world = world
+        self.origin: int | None = None
+        """The step that --resume_from_checkpoint names, which is not pruned."""
+        self.favourite: int | None = None
+        self._run, self._attempt = on_leader(world, self._read_attempt)
+
+    def prepare(self) -> None:
+        if self.output.is_remote:
+            self._recover()
+            self.discard_staged()
+
+    def require_space(self, size: int) -> None:
+        """For one more checkpoint, of which this rank saves `size` bytes."""
+        shares = self.world.gather((socket.gethostname(), size))
+        remote = self.output.is_remote
+        needed = sum(size for host, size in shares if host == socket.gethostname() or not remote)
+        purpose, flag = (
+            ("this node's part of a checkpoint", "--work_dir") if remote else ("a checkpoint", "--output_dir")
+        )
+        on_every_rank(self.world, partial(require_space, self.output.folder, needed, purpose, flag))
+
+    def deliver(self, draft: Manifest, writer: ShardWriter | None, patience: Patience) -> int:
+        """Returns the size of the checkpoint. Of `draft`, only the leader's counts."""
+        durable = not self.output.is_remote
+        try:
+            written = on_every_rank(self.world, lambda: [writer.finish(durable=durable)] if writer else [])
+        except Failure:
+            if writer:  # the disk may well be full
+                self.staging.delete([folder_of(draft.step) + writer.file.name])
+            self.world.barrier()
+            raise
+        manifest = draft.model_copy(update={"run": self._run, "files": tuple(f for files in written for f in files)})
+        if self.output.is_remote:
+            # This makes the staged files a checkpoint, which the next attempt finds if the upload never ends.
+            on_leader(self.world, lambda: self.staging.write(folder_of(draft.step) + MANIFEST, manifest.encode()))
+            self._upload_and_commit(manifest, written[self.world.rank], patience)
+            self.discard_staged()
+        else:
+            on_leader(self.world, partial(self._commit, manifest))
+        on_leader(self.world, partial(self._prune, manifest))
+        return sum(file.size for file in manifest.files)
+
+    def discard_staged(self) -> None:
+        def discard() -> None:
+            for saved in find_checkpoints(self.staging).values() if self.world.is_node_leader else ():
+                saved.remove()
+
+        on_every_rank(self.world, discard)
+
+    def tidy(self, resumed: Manifest | None) -> None:
+        """Remove what cut-off saves have left."""
+
+        def tidy() -> None:
+            for step, saved in find_checkpoints(self.store).items():
+                if not saved.is_committed:
+                    saved.remove()
+                elif resumed and step > resumed.step:
+                    log.warning("%s will be removed once this attempt has saved a checkpoint.", saved.url)
+                elif resumed and step == resumed.step == self.job.settings.max_train_steps:
+                    self._prune(resumed)  # no later save will finish what a kill has interrupted
+
+        on_leader(self.world, tidy)
+
+    def _upload_and_commit(self, manifest: Manifest, files: list[ShardFile], patience: Patience) -> None:
+        def upload() -> None:
+            for key in (folder_of(manifest.step) + file.name for file in files):
+                patience.retry(partial(self.store.upload, key, self.staging.root / key))
+
+        def commit() -> None:
+            # A resume would leave a gap in the metrics if the checkpoint arrived before the rows of its steps.
+            if (self.staging.root / METRICS).is_file():
+                patience.retry(partial(self.store.upload, METRICS, self.staging.root / METRICS))
+            patience.retry(partial(self._commit, manifest))
+
+        on_every_rank(self.world, upload)
+        on_leader(self.world, commit)
+
+    def _commit(self, manifest: Manifest) -> None:
+        if self._read_attempt() not in ((self._run, self._attempt), (None, 0)):
+            raise BadInput(TAKEN_OVER.format(self.store.url()))
+        self.store.write(folder_of(manifest.step) + MANIFEST, manifest.encode())
+
+    def _prune(self, newest: Manifest) -> None:
+        """Later steps go too: they are damaged, or the user has gone back, and they would pass for the latest."""
+        try:
+            found = find_checkpoints(self.store)
+            earlier = [step for step, saved in found.items() if saved.is_committed and step <= newest.step]
+            kept = earlier[: self.job.settings.checkpoints_total_limit or None]
+            kept += [step for step in earlier if step in (self.origin, self.favourite)]
+            for step, saved in found.items():
+                if step == newest.step:
+                    saved.remove_shards(but={file.name for file in newest.files})
+                elif step not in kept:
+                    saved.remove()
+        except Failure as error:
+            log.warning("Older checkpoints stay until the next save. %s", error)
+
+    def _read_attempt(self) -> tuple[str | None, int]:
+        record = read_record(self.store)
+        return (record.run, record.attempt) if record else (None, 0)
+
+    def _recover(self) -> None:
+        """Finish the upload that an earlier attempt could not, if its files are all on these nodes."""
+        manifest = on_leader(self.world, self._staged_manifest)
+        if manifest is None:
+            return
+        here = Saved.at(self.staging, folder_of(manifest.step)).files if self.world.is_node_leader else {}
+        held = self.world.gather({name: entry.size for name, entry in here.items()})
+        holders = [
+            next((rank for rank, sizes in enumerate(held) if sizes.get(file.name) == file.size), None)
+            for file in manifest.files
+        ]
+        if None in holders:
+            return
+        log.info("Uploading checkpoint-%d, which the last attempt left in %s", manifest.step, self.staging.root)
+        patience = Patience(self.job.settings.upload_timeout)
+        patience.hurry()
+        ours = [file for file, holder in zip(manifest.files, holders, strict=True) if holder == self.world.rank]
+        self._upload_and_commit(manifest, ours, patience)
+
+    def _staged_manifest(self) -> Manifest | None:
+        stored = max((step for step, saved in find_checkpoints(self.store).items() if saved.is_committed), default=-1)
+        for step, saved in find_checkpoints(self.staging).items():
+            if saved.is_committed and step > stored:
+                try:
+                    manifest = Manifest.decode(self.staging.read(saved.prefix + MANIFEST), saved.url)
+                except Damaged:
+                    continue
+                if manifest.run == self._run:
+                    return manifest
+        return None

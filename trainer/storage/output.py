@@ -1,0 +1,99 @@
+"""A worker's view of the output: a folder to write in, whose files may then have to travel to a bucket."""
+
+import threading
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import Failure
+from .folder import disk_errors
+from .locations import is_remote, open_store
+from .retry import Patience
+
+if TYPE_CHECKING:
+    from ..job import Job
+
+METRICS = "metrics.jsonl"
+PIPELINE_INDEX = "model_index.json"
+EXPORT_MARKERS = (PIPELINE_INDEX, "pytorch_lora_weights.safetensors")
+"""An export is complete once one of these exists."""
+
+
+def output_folder(job: "Job") -> Path:
+    """The output itself, or where this node stages files for it."""
+    location = job.settings.output_dir
+    return job.work_dir / "output" if is_remote(location) else Path(location).expanduser().resolve()
+
+
+class Output:
+    def __init__(self, job: "Job") -> None:
+        self.store = open_store(job.settings.output_dir)
+        self.is_remote = is_remote(job.settings.output_dir)
+        self.folder = output_folder(job)
+        with disk_errors(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        self._patience = Patience(job.settings.upload_timeout)
+        self._changed = threading.Condition()
+        self._queue: list[tuple[str, ...]] = []
+        self._sending: tuple[str, ...] | None = None
+        self._sent: set[str] = set()
+        self._error: Exception | None = None
+
+    def publish(self, *relative: str | Path) -> None:
+        """Send files of `folder` to the bucket, in order and in the background."""
+        keys = tuple(map(str, relative))
+        if not self.is_remote or not keys:
+            return
+        with self._changed:
+            if keys not in self._queue:  # so an outage does not pile up copies of the metrics
+                self._queue.append(keys)
+            if self._sending is None and self._error is None:
+                self._sending = self._queue.pop(0)
+                threading.Thread(target=self._drain, name="publish", daemon=True).start()
+
+    def retrieve(self, relative: str | Path) -> Path | None:
+        """Bring a file of an earlier attempt into `folder`."""
+        file = self.folder / relative
+        if self.is_remote:
+            try:
+                self.store.download(str(relative), file)
+            except FileNotFoundError:
+                file.unlink(missing_ok=True)
+        return file if file.is_file() else None
+
+    def close(self) -> None:
+        """Wait until all that was published is stored."""
+        self._patience.hurry()
+        with self._changed:
+            self._changed.wait_for(lambda: self._sending is None)
+        if self._error:
+            raise Failure(
+                f"The upload did not finish. {self._error} The files are intact in {self.folder}; "
+                "run the same command again to store them."
+            ) from self._error
+        for key in self._sent:
+            if key.endswith(".safetensors"):
+                (self.folder / key).unlink(missing_ok=True)
+
+    def _drain(self) -> None:
+        while keys := self._sending:
+            try:
+                if keys[-1] == PIPELINE_INDEX:
+                    self._patience.retry(partial(self._withdraw_pipeline, keys))
+                for key in keys:
+                    self._patience.retry(partial(self.store.upload, key, self.folder / key))
+                    self._sent.add(key)
+            except Exception as error:
+                self._error = error
+            with self._changed:
+                self._sending = self._queue.pop(0) if self._queue and not self._error else None
+                self._changed.notify_all()
+                if self._sending is None:
+                    return
+
+    def _withdraw_pipeline(self, keys: tuple[str, ...]) -> None:
+        """A bucket cannot swap a folder. So an earlier export stops counting before any of its files is replaced."""
+        self.store.delete([PIPELINE_INDEX])
+        for component in {key.partition("/")[0] for key in keys if "/" in key}:
+            earlier = self.store.list(f"{component}/").keys() - set(keys)
+            self.store.delete(key for key in earlier if key.endswith((".safetensors", ".safetensors.index.json")))
