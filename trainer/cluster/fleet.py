@@ -48,7 +48,7 @@ class Fleet:
         self._channel: Channel | None = None
         self._replies: dict[str, Message] = {}
         self._parting: Outcome | None = None
-        self._verdict: Outcome | None = None
+        self._verdict = Outcome(Kind.FINISHED)
         self._stop_is_shared = False
 
     def connect(self) -> None:
@@ -140,9 +140,7 @@ class Fleet:
             self._verdict = Outcome.load(reply["outcome"])
             return self._verdict
         unconfirmed = Outcome(Kind.BYSTANDER, f"Quit without waiting for the other nodes. {CONTINUE}")
-        if self._verdict:  # the first round settled it
-            return cause_among((self._verdict, self.outcome))
-        return cause_among((self.outcome, self._parting or unconfirmed))
+        return cause_among((self._verdict, self.outcome, self._parting or unconfirmed))
 
     def close(self) -> None:
         if self._hub:

@@ -19,6 +19,7 @@ from ..reporting.console import setup_logging
 from . import find_placement
 from .agreement import check_shared_output, facts_of
 from .ending import record, together
+from .fabric import warn_of_small_shared_memory
 from .fleet import Fleet
 from .hub import LINGER_SECONDS
 from .outcome import Outcome
@@ -42,10 +43,9 @@ def train(settings: Settings, stop: StopFlag) -> None:
         with fleet.holding(storage.claim(job, fleet.is_leader, stop)) as claim:
             if fleet.is_leader and fleet.agree(note=claim.finished):
                 return
+            warn_of_small_shared_memory(fleet.placement)
             check_shared_output(fleet, settings.output_dir)
-            run_workers(
-                fleet, module_command("worker", _write_job(job, fleet)), job.work_dir, revoked=claim.lost.is_set
-            )
+            run_workers(fleet, module_command("worker", write_job(job, fleet)), job.work_dir)
     log.info("Finished. The result is in %s", settings.output_dir)
 
 
@@ -77,7 +77,7 @@ def refuse_together(error: BadInput, argv: Sequence[str], stop: StopFlag) -> NoR
     raise error
 
 
-def _write_job(job: Job, fleet: Fleet) -> Path:
+def write_job(job: Job, fleet: Fleet) -> Path:
     job.work_dir.mkdir(parents=True, exist_ok=True)
     file = job.work_dir / f"job-{fleet.placement.launcher}.json"
     file.write_text(job.model_dump_json(), encoding="utf-8")

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import psutil
 from . import network
 from .channel import Channel, Stopwatch
 from .environment import PACKAGE, inherited, loosen_binding, render, worker_variables
+from .fabric import MOUNT_SHARED_MEMORY, FabricWatch
 from .fleet import Fleet
 from .lifeline import DESCRIPTOR
 from .outcome import CONTINUE, Ended, Kind, Outcome, cause_among
@@ -29,8 +30,7 @@ GRACE_SECONDS = 5
 DEATHS = {
     signal.SIGKILL: "That is most often the kernel, when memory runs out: see `dmesg`. Give the job more memory, or "
     "offload less to the CPU.",
-    signal.SIGBUS: "That is most often a full /dev/shm. Give Docker --shm-size=1g, or on Kubernetes mount an emptyDir "
-    "with `medium: Memory` there.",
+    signal.SIGBUS: f"That is most often a full /dev/shm. {MOUNT_SHARED_MEMORY}",
     signal.SIGILL: "A library was built for a newer CPU than this node's. Run `dreamfleet doctor`.",
 }
 
@@ -40,21 +40,23 @@ def module_command(module: str, *arguments: str | Path) -> list[str]:
     return [sys.executable, "-P", "-m", f"{PACKAGE.name}.{module}", *map(str, arguments)]
 
 
-def run_workers(fleet: Fleet, command: Sequence[str], folder: Path, revoked: Callable[[], bool] = bool) -> None:
-    """Run `command` once for each of this launcher's ranks, and kill all if `revoked`. Returns if they finish."""
+def run_workers(fleet: Fleet, command: Sequence[str], folder: Path) -> None:
+    """Run `command` once for each of this launcher's ranks. Returns if they all finish. Collective."""
     alone_on_port = fleet.placement.master_port if fleet.is_alone and fleet.placement.scheduler == "local" else 0
     with _reserve(alone_on_port) as reserved:
         port = fleet.agree(note=reserved.getsockname()[1])
         placement = replace(fleet.placement, master_port=port)
         loosen_binding(placement)
         variables = worker_variables(placement, fleet.address, os.environ)
+        fabric = FabricWatch(placement, folder, os.environ)
+        variables[placement.local_ranks[0]] |= fabric.variables
         render(placement, variables, folder)
         with contextlib.ExitStack() as stack:
             workers = []
             for values in variables.values():
                 workers.append(Worker(command, inherited(os.environ) | values))
                 stack.callback(workers[-1].kill)
-            outcome = _watch(fleet, workers, revoked)
+            outcome = _watch(fleet, workers, fabric)
     if outcome.kind is not Kind.FINISHED:
         raise Ended(outcome)
 
@@ -67,18 +69,17 @@ def _reserve(port: int) -> socket.socket:
         return network.bind(0)
 
 
-def _watch(fleet: Fleet, workers: list["Worker"], revoked: Callable[[], bool]) -> Outcome:
+def _watch(fleet: Fleet, workers: list["Worker"], fabric: FabricWatch) -> Outcome:
     outcomes: list[Outcome] = []
     since_failure: Stopwatch | None = None
     told = False
     while workers:
         fleet.poll()
+        fabric.poll()
         for worker in list(workers):
             if outcome := worker.poll(fleet.settings.peer_timeout):
                 outcomes.append(outcome)
                 workers.remove(worker)
-        if revoked():
-            return Outcome(Kind.BAD_INPUT, "Another job has taken over the output. Give each job its own --output_dir.")
         if fleet.stop.at_once:
             return Outcome(Kind.INTERRUPTED, f"Quit at once, without saving. {CONTINUE}")
         if fleet.stop.is_set() and not told:
