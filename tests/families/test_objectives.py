@@ -153,3 +153,20 @@ def test_a_setting_of_the_other_objective_is_refused(miniature, kind):
     family.settings.replace(**own).check_objective(family.model.family)
     with pytest.raises(BadInput, match=f"--{next(iter(other))} applies to .* --{next(iter(own))}"):
         family.settings.replace(**other).check_objective(family.model.family)
+
+
+@pytest.mark.parametrize(
+    ("kind", "chosen", "advice"),
+    [
+        ("flux", {"logit_mean": 1}, "--weighting_scheme logit_normal"),
+        ("sd3", {"mode_scale": 1}, "--weighting_scheme mode"),
+        ("sd", {"guidance_scale": 7}, "--validation_guidance_scale"),
+        ("sd3", {"logit_mean": 1}, None),  # logit_normal is its default
+        ("flux", {"guidance_scale": 3.5}, None),
+    ],
+)
+def test_a_setting_without_effect_is_pointed_out(miniature, caplog, kind, chosen, advice):
+    family = family_of(miniature(kind), **chosen)
+    caplog.clear()
+    family.settings.check_objective(family.model.family)
+    assert advice in caplog.text if advice else not caplog.text

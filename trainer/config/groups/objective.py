@@ -1,9 +1,12 @@
+import logging
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from ...errors import BadInput
 from . import Group
+
+log = logging.getLogger(__name__)
 
 _DIFFUSION = ("sd", "sdxl")
 _FLOW = ("sd3", "flux", "flux2")
@@ -16,6 +19,7 @@ _ONLY_FOR = {
     "timestep_shift": _FLOW,
     "precondition_outputs": _FLOW,
 }
+_SCHEME_OF = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
 
 
 class ObjectiveSettings(Group):
@@ -49,11 +53,19 @@ class ObjectiveSettings(Group):
     """Flux and SD3: measure the error in the denoised picture, not in the velocity (default: on for SD3)."""
 
     def check_objective(self, family: str) -> None:
-        """Refuse a setting that this family's loss would silently ignore."""
+        """Refuse the settings of the other objective, and point out those that would silently do nothing."""
         for name, families in _ONLY_FOR.items():
-            if family not in families and getattr(self, name) != ObjectiveSettings.model_fields[name].default:
+            if family not in families and self._changed(name):
                 instead = "--snr_gamma" if family in _DIFFUSION else "--weighting_scheme"
                 raise BadInput(
                     f"--{name} applies to {', '.join(families)} models, and this one is {family}. "
                     f"Leave it out; {instead} weights this model's noise levels."
                 )
+        for name, scheme in _SCHEME_OF.items():
+            if self._changed(name) and self.weighting_scheme != scheme:
+                log.warning("--%s has no effect without --weighting_scheme %s.", name, scheme)
+        if self._changed("guidance_scale") and family != "flux":
+            log.warning("Only FLUX.1 dev trains with --guidance_scale. For previews, use --validation_guidance_scale.")
+
+    def _changed(self, name: str) -> bool:
+        return getattr(self, name) != ObjectiveSettings.model_fields[name].default

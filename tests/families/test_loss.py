@@ -1,0 +1,134 @@
+"""The loss that a real run reports, against the published formula worked out with the stock pipeline alone."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DDPMScheduler
+from diffusers.training_utils import compute_loss_weighting_for_sd3, compute_snr
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from tests.families.stock import HEIGHT, WIDTH, Stock, calls_to
+from tests.harness import metrics, train
+from trainer.miniatures import KINDS
+
+MARGIN = 8  # cropped from each side of the pictures
+PROMPTS = {"instance": "a photo of sks dog", "class": "a dog"}
+SCALE_AND_SHIFT = {"sd": (0.18215, 0), "sdxl": (0.13025, 0), "sd3": (1.5305, 0.0609), "flux": (0.3611, 0.1159)}
+
+
+def record_draws(file):
+    """In the worker. The noise is all that the oracle takes from the run, and it takes it from the denoiser's input."""
+    from trainer.training.trainee import Trainee
+
+    losses, draws = Trainee.losses, []
+
+    def recording(trainee, batch):
+        draws.append((batch["noisy"], batch["time"]))
+        torch.save(draws, file)
+        return losses(trainee, batch)
+
+    Trainee.losses = recording
+
+
+def with_certain_vae(source, folder):
+    """A copy of the model in which a picture has just one latent."""
+    shutil.copytree(source, folder)
+    (file,) = (folder / "vae").glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["quant_conv.bias"].chunk(2)[1].fill_(-100)
+    save_file(tensors, file)
+    return folder
+
+
+def draw_picture(folder, seed):
+    folder.mkdir()
+    pixels = np.random.default_rng(seed).integers(256, size=(HEIGHT, WIDTH + 2 * MARGIN, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(folder / "picture.png")
+    return Image.fromarray(pixels[:, MARGIN:-MARGIN])
+
+
+def latent_of(stock, picture):
+    pipeline, family = stock.pipeline, stock.family.model.family
+    pixels = pipeline.image_processor.preprocess(picture)
+    if family == "flux2":
+        return pipeline._unpatchify_latents(pipeline._encode_vae_image(pixels, generator=None))
+    scale, shift = SCALE_AND_SHIFT[family]
+    return (pipeline.vae.encode(pixels).latent_dist.mean - shift) * scale
+
+
+def answer_to(stock, prompt, noisy, timestep):
+    """Let the pipeline call its denoiser, and swap in only the latent and the timestep."""
+
+    def swap(denoiser, args, kwargs):
+        if args:
+            return (noisy, timestep), kwargs
+        return args, kwargs | {"hidden_states": stock.packed(noisy), "timestep": timestep}
+
+    sizes = {}
+    if stock.family.model.family == "sdxl":
+        sizes = {"original_size": (HEIGHT, WIDTH + 2 * MARGIN), "crops_coords_top_left": (0, MARGIN)}
+    with stock.denoiser.register_forward_pre_hook(swap, with_kwargs=True), calls_to(stock.denoiser) as calls:
+        stock.run(prompt=prompt, guidance_scale=1.0, num_inference_steps=1, **sizes)
+    return stock.unpacked(calls[0]["output"])
+
+
+def min_snr_loss(stock, prompt, latent, noisy, time):
+    process, timestep = DDPMScheduler.from_config(stock.pipeline.scheduler.config), time.long()
+    zero, one = torch.zeros_like(latent), torch.ones_like(latent)
+    noise = (noisy - process.add_noise(latent, zero, timestep)) / process.add_noise(zero, one, timestep)
+    snr, answer = compute_snr(process, timestep), answer_to(stock, prompt, noisy, timestep)
+    if process.config.prediction_type == "v_prediction":
+        return snr.clamp(max=0.5) / (snr + 1) * (answer - process.get_velocity(latent, noise, timestep)).square().mean()
+    return snr.clamp(max=0.5) / snr * (answer - noise).square().mean()
+
+
+def flow_loss(stock, prompt, latent, noisy, sigma):
+    if stock.family.model.family == "sd3":  # by default its loss is on the denoised picture
+        error = noisy - sigma * answer_to(stock, prompt, noisy, 1000 * sigma) - latent
+    else:
+        noise = (noisy - (1 - sigma) * latent) / sigma
+        error = answer_to(stock, prompt, noisy, sigma) - (noise - latent)
+    return compute_loss_weighting_for_sd3("cosmap", sigma) * error.square().mean()
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_the_reported_loss_is_the_formula(miniature, settings, tmp_path, kind, method):
+    model = with_certain_vae(miniature(kind), tmp_path / "model")
+    stock = Stock.load(model)
+    is_unet = stock.family.model.denoiser == "unet"
+    latents = {role: latent_of(stock, draw_picture(tmp_path / role, seed)) for seed, role in enumerate(PROMPTS)}
+    job = settings(
+        kind,
+        pretrained_model_name_or_path=str(model),
+        method=method,
+        train_text_encoder=method == "full" and bool(stock.family.model.trainable_text_encoders),  # else it is cached
+        learning_rate=0,  # so that every step is taken with the weights that the oracle has
+        max_train_steps=2,
+        instance_data_dir=str(tmp_path / "instance"),
+        instance_prompt=PROMPTS["instance"],
+        with_prior_preservation=True,
+        class_data_dir=str(tmp_path / "class"),
+        class_prompt=PROMPTS["class"],
+        num_class_images=1,
+        prior_loss_weight=0.3,
+        aspect_ratio_buckets=f"{HEIGHT},{WIDTH}",
+        center_crop=True,
+        **{"snr_gamma": 0.5} if is_unet else {"weighting_scheme": "cosmap"},
+    )
+    rows = metrics(train(before=partial(record_draws, tmp_path / "draws.pt"), **job))
+
+    formula = min_snr_loss if is_unet else flow_loss
+    assert len(rows) == 2
+    for row, (noisy, time) in zip(rows, torch.load(tmp_path / "draws.pt"), strict=True):
+        instance, prior = (
+            formula(stock, PROMPTS[role], latents[role], noisy[[half]], time[[half]]).item()
+            for half, role in enumerate(PROMPTS)
+        )
+        reported = (row["instance_loss"], row["prior_loss"], row["loss"])
+        assert reported == pytest.approx((instance, prior, instance + 0.3 * prior), rel=1e-4)
