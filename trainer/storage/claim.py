@@ -5,7 +5,8 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Event
 from typing import TYPE_CHECKING
 
 from ..errors import BadInput, Failure, Stopped
@@ -31,6 +32,8 @@ TAKEN_OVER = "Another job took over {} while this one could not renew its lease,
 class Claim:
     finished: bool = False
     """There is nothing to do. Only the leader can tell, and it must tell the other nodes."""
+    lost: Event = field(default_factory=Event)
+    """Set if another job has taken the output over. The workers must then be killed."""
 
 
 @contextmanager
@@ -66,7 +69,7 @@ def claim(job: "Job", leader: bool, stop: Flag) -> Iterator[Claim]:
                 f"The last {record.idle_attempts} attempts all began at step {record.step} and saved no later one "
                 f"(--max_idle_restarts). The last ended with: {previous.cause or 'killed, perhaps for lack of memory.'}"
             )
-        yield Claim()
+        yield Claim(lost=lease.lost)
     except BaseException as error:
         stopped = isinstance(error, Stopped | KeyboardInterrupt)
         _release(lease, record.step, "stopped" if stopped else "failed", str(error) or type(error).__name__)

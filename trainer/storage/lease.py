@@ -23,8 +23,6 @@ TERMS_TO_WAIT = 2
 class Flag(Protocol):
     def is_set(self) -> bool: ...
 
-    def set(self) -> None: ...
-
 
 class Lease:
     def __init__(self, store: Store, stop: Flag) -> None:
@@ -104,6 +102,5 @@ class Lease:
             record = Record.decode(content)
             if record and (record.holder is None or record.holder.token != self._holder.token):
                 self.lost.set()
-                self.stop.set()
             elif self.store.swap(RECORD, content, self._record.model_copy(update=changes).encode()):
                 return

@@ -45,8 +45,8 @@ class Output:
         if not self.is_remote or not keys:
             return
         with self._changed:
-            if keys not in self._queue:  # so an outage does not pile up copies of the metrics
-                self._queue.append(keys)
+            # An outage must not pile up copies of the metrics.
+            self._queue = [*(queued for queued in self._queue if queued != keys), keys]
             if self._sending is None and self._error is None:
                 self._sending = self._queue.pop(0)
                 threading.Thread(target=self._drain, name="publish", daemon=True).start()
