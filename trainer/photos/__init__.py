@@ -4,6 +4,7 @@ from .dataset import Dataset, Example, epoch_length, prompts
 from .decoding import open_photo
 from .gather import gather_subjects
 from .inspection import describe
+from .lengths import warn_of_long_prompts
 from .subjects import Photo, Subject
 from .views import View
 
@@ -18,4 +19,5 @@ __all__ = [
     "gather_subjects",
     "open_photo",
     "prompts",
+    "warn_of_long_prompts",
 ]

@@ -80,6 +80,9 @@ def _walk(root: Path, seen: set[Path]) -> Iterator[Path]:
 
     seen.add(root.resolve())
     for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        if parent != str(root) and "metrics.jsonl" in files:  # another run's output, full of previews
+            folders.clear()
+            continue
         entered = []
         for name in sorted(folders):
             if not is_litter(name) and (real := Path(parent, name).resolve()) not in seen:  # links may form a loop

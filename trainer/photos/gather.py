@@ -107,7 +107,7 @@ class _Survey:
         facts = self._inspect(listing.pictures[: self.settings.num_class_images], listing.root)
         return tuple(found.photo(path) for path, found in facts.items())
 
-    def _masks(self, given: SubjectSettings, listing: Listing, photos: dict[Path, Facts]) -> dict[Path, Path]:
+    def _masks(self, given: SubjectSettings, listing: Listing, photos: dict[Path, Facts]) -> dict[Path, Photo]:
         if not self.settings.masked_loss and not given.mask_data_dir:
             listing.skipped |= dict.fromkeys(listing.masks.values(), "a mask, but --masked_loss is off")
             return {}
@@ -127,7 +127,8 @@ class _Survey:
                 f"No photo in {given.instance_data_dir} has a mask. For dog.jpg, save one as dog.mask.png beside it, "
                 "or as dog.png in --mask_data_dir."
             )
-        return masks
+        facts |= photos
+        return {path: facts[mask].photo(mask) for path, mask in masks.items() if mask in facts}
 
     def _list(self, location: str, flag: str) -> Listing:
         place = _place(location)

@@ -27,8 +27,16 @@ class Facts(NamedTuple):
     height: int
     transparent: bool
 
-    def photo(self, path: Path, caption: str | None = None, mask: Path | None = None) -> Photo:
-        return Photo(path=path, digest=self.digest, width=self.width, height=self.height, caption=caption, mask=mask)
+    def photo(self, path: Path, caption: str | None = None, mask: Photo | None = None) -> Photo:
+        return Photo(
+            path=path,
+            digest=self.digest,
+            width=self.width,
+            height=self.height,
+            caption=caption,
+            mask=mask.path if mask else None,
+            mask_digest=mask.digest if mask else None,
+        )
 
 
 def describe(path: Path) -> Photo:

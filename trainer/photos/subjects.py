@@ -17,6 +17,7 @@ class Photo(BaseModel):
     caption: str | None = None
     mask: Path | None = None
     """A picture that is white where the loss counts. The photo's own path stands for its transparency."""
+    mask_digest: str | None = None
 
 
 class Subject(BaseModel):

@@ -61,8 +61,16 @@ class View:
 
     @property
     def key(self) -> str:
-        """Equal for equal pixels, whatever the file is called."""
-        identity = (self.photo.digest, self.size, self.left, self.top, self.flip, self.interpolation)
+        """Changes with the pixels and the mask, and not with the name of a file."""
+        identity = (
+            self.photo.digest,
+            self.photo.mask_digest,
+            self.size,
+            self.left,
+            self.top,
+            self.flip,
+            self.interpolation,
+        )
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     @property
