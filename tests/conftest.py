@@ -5,13 +5,15 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="dreamfleet-tests",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
-    CUDA_VISIBLE_DEVICES="",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+if not os.environ.get("TESTS_USE_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or merely asking for a GPU would spoil the fork server
 
 import functools
 

@@ -1,5 +1,7 @@
 """What the harness's fork server imports once, for every rank that it starts."""
 
+import os
+
 import diffusers
 import transformers
 
@@ -8,7 +10,8 @@ from trainer.models.catalog import ROWS
 from trainer.reporting.console import setup_logging
 
 setup_logging(0)
-forbid_compiling()
+if not os.environ.get("TESTS_USE_GPU"):  # there it may initialise CUDA, which cannot be forked
+    forbid_compiling()
 
 import trainer.training.run  # noqa: E402, F401
 

@@ -25,8 +25,8 @@ def choose_layout(work: Workload, settings: Settings, hardware: Hardware, shapes
     least = min(Footprint.of(work, settings, layout, hardware.ranks).gpu for layout in layouts)
     assert hardware.gpu_memory is not None
     raise BadInput(
-        f"This job needs about {least / GIB:.1f} GiB on each GPU and has {hardware.gpu_memory / GIB:.1f}, or needs more "
-        f"host memory than it may use. {_nearest(work, settings, hardware)} "
+        f"This job needs about {least / GIB:.1f} GiB on each GPU and has {hardware.gpu_memory / GIB:.1f}, or needs "
+        f"more host memory than it may use. {_nearest(work, settings, hardware)} "
         "`dreamfleet plan` shows the estimate, and a larger --gpu_memory overrules it."
     )
 
@@ -45,11 +45,11 @@ def as_settings(layout: Layout) -> dict[str, Any]:
 
 
 def advice_after_running_out(job: Job) -> str:
-    work = Workload.of(job.model, job.settings)
+    work = Workload.of_job(job)
     lower = int(0.8 * Footprint.of(work, job.settings, job.layout, job.world_size).gpu / GIB)
     return (
-        f"If another program shares it, end that. Otherwise run again with --gpu_memory {max(lower, 1)}, which chooses a "
-        "leaner layout, or with --gradient_checkpointing, a smaller --train_batch_size or a lower --resolution."
+        f"If another program shares it, end that. Otherwise run again with --gpu_memory {max(lower, 1)}, which chooses "
+        "a leaner layout, or with --gradient_checkpointing, a smaller --train_batch_size or a lower --resolution."
     )
 
 

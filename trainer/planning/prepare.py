@@ -9,8 +9,10 @@ from ..config import Settings
 from ..errors import BadInput
 from ..job import Job, Layout
 from ..models import Model, open_model
-from ..photos import Dataset, gather_subjects
-from ..storage import work_folders
+from ..models.pushing import check_push
+from ..photos import Dataset, epoch_length, gather_subjects
+from ..storage import open_store, work_folders
+from ..storage.catalog import complete_manifests
 from .choice import as_settings, choose_layout
 from .hardware import Hardware
 from .workload import Workload
@@ -23,20 +25,27 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     work_dir, cache_dir = work_folders(settings)
     hardware = Hardware.find(settings, placement, described=not weights)
     if weights:
+        settings = _continuing(settings)
+    if weights and placement.node_rank == 0:
         reporting.check(settings)
+        check_push(settings)
     # First with no weights, so that a mistake does not wait for a download.
     model = open_model(settings, cache_dir, weights=False)
     settings = _with_defaults(settings, model, hardware)
     _check(settings, model, hardware)
 
     subjects = gather_subjects(settings, cache_dir)
-    dataset = Dataset(subjects, settings, model.multiple)
+    sizes = Dataset(subjects, settings, model.multiple).sizes
+    if model.largest_side and max(map(max, sizes)) > model.largest_side:
+        raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px a side. Lower --resolution.")
     settings = _with_batch(settings, placement.world_size)
     if settings.num_train_epochs and not settings.given("max_train_steps"):
         batch = settings.train_batch_size * settings.gradient_accumulation_steps * placement.world_size
-        settings = settings.replace(max_train_steps=settings.num_train_epochs * math.ceil(len(dataset) / batch))
+        settings = settings.replace(
+            max_train_steps=settings.num_train_epochs * math.ceil(epoch_length(subjects, settings) / batch)
+        )
 
-    layout = choose_layout(Workload.of(model, settings), settings, hardware, len(dataset.sizes))
+    layout = choose_layout(Workload.of(model, settings, sizes), settings, hardware, len(sizes))
     _announce_trades(layout, settings)
     return Job(
         settings=settings.replace(**as_settings(layout)),
@@ -48,6 +57,12 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         work_dir=work_dir,
         cache_dir=cache_dir,
     )
+
+
+def _continuing(settings: Settings) -> Settings:
+    """A run keeps the kind of optimizer state that it began with, whatever would now fit."""
+    newest = next(complete_manifests(open_store(settings.output_dir)), None)
+    return settings.with_defaults(use_8bit_adam=newest.settings.get("use_8bit_adam", False)) if newest else settings
 
 
 def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Settings:
@@ -70,8 +85,8 @@ def _check(settings: Settings, model: Model, hardware: Hardware) -> None:
     if side % multiple:
         nearest = max(1, round(side / multiple)) * multiple
         raise BadInput(f"{model.row.title} needs a --resolution that divides by {multiple}. Try {nearest}, not {side}.")
-    if model.largest_side and side > model.largest_side:
-        raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px. Lower --resolution.")
+    if settings.method == "full" and any(map(settings.given, ("lora_alpha", "lora_dropout", "lora_layers"))):
+        raise BadInput("The --lora_ settings have no effect on a full fine-tune. Add --rank or --method lora.")
     if settings.train_text_encoder and not model.trainable_text_encoders:
         raise BadInput(f"{model.row.title} has no CLIP text encoder to train. Leave out --train_text_encoder.")
     if settings.mixed_precision == "bf16" and not hardware.has_bf16:

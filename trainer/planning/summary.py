@@ -7,7 +7,7 @@ from .workload import Workload
 
 def memory(job: Job) -> dict[str, float]:
     """Predictions for one rank, but for the checkpoint, which is of all."""
-    work = Workload.of(job.model, job.settings)
+    work = Workload.of_job(job)
     footprint = Footprint.of(work, job.settings, job.layout, job.world_size)
     sizes = {f"{name}_gib": round(size / GIB, 3) for name, size in vars(footprint).items()}
     return {"trained_parameters": work.trained, **sizes}

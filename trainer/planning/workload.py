@@ -3,12 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ..config import Settings
 from ..errors import BadInput
+from ..job import Job
 from ..models import Model
+from ..photos import Dataset
 
 BLOCK = re.compile(r"(.*?(?:resnets|attentions|transformer_blocks|layers)\.\d+)\.")
 
@@ -35,7 +38,13 @@ class Workload:
     is_unet: bool
 
     @classmethod
-    def of(cls, model: Model, settings: Settings) -> Self:
+    def of_job(cls, job: Job) -> Self:
+        return cls.of(job.model, job.settings, Dataset(job.subjects, job.settings, job.model.multiple).sizes)
+
+    @classmethod
+    def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]]) -> Self:
+        """`pictures` are the sizes that the run trains at."""
+        pixels = max(map(math.prod, pictures))
         in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
         shapes = {name: {key: info.shape for key, info in model.tensors(name).items()} for name in model.row.networks}
         sizes = {name: sum(map(math.prod, tensors.values())) for name, tensors in shapes.items()}
@@ -49,7 +58,7 @@ class Workload:
         for key, shape in shapes[model.denoiser].items():
             blocks[match[1] if (match := BLOCK.match(key)) else ""] += math.prod(shape)
         is_unet = model.denoiser == "unet"
-        activations, inputs = (_unet if is_unet else _transformer)(model, settings)
+        activations, inputs = (_unet if is_unet else _transformer)(model, settings, pixels)
         images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
         return cls(
             trained=trained,
@@ -59,7 +68,7 @@ class Workload:
             blocks=len(blocks.keys() - {""}),
             activations=images * activations,
             block_inputs=images * inputs,
-            pixels=settings.resolution**2,
+            pixels=max(pixels, settings.resolution**2),
             is_unet=is_unet,
         )
 
@@ -80,20 +89,20 @@ def _adapters(shapes: dict[str, tuple[int, ...]], settings: Settings, is_denoise
     return sum(settings.rank * (shape[0] + math.prod(shape[1:])) for shape in adapted.values())
 
 
-def _transformer(model: Model, settings: Settings) -> tuple[float, float]:
+def _transformer(model: Model, settings: Settings, pixels: int) -> tuple[float, float]:
     config = model.config(model.denoiser)
-    tokens = (settings.resolution // model.multiple) ** 2 + settings.max_sequence_length
+    tokens = pixels / model.multiple**2 + settings.max_sequence_length
     width = config["num_attention_heads"] * config["attention_head_dim"]
     inputs = tokens * width * (config["num_layers"] + config.get("num_single_layers", 0))
     return SAVED_BY_TRANSFORMER_BLOCK * inputs, inputs
 
 
-def _unet(model: Model, settings: Settings) -> tuple[float, float]:
+def _unet(model: Model, settings: Settings, pixels: int) -> tuple[float, float]:
     config = model.config(model.denoiser)
     channels = config["block_out_channels"]
     activations = inputs = 0.0
     for level, kind in enumerate(config["down_block_types"]):
-        size = (settings.resolution / model.vae_scale / 2**level) ** 2 * channels[level]
+        size = pixels / (model.vae_scale * 2**level) ** 2 * channels[level]
         is_lowest = level == len(channels) - 1
         layers = 2 * _at(config.get("layers_per_block", 2), level) + 1  # down and up
         resnets, attentions = layers + 2 * is_lowest, layers * ("Attn" in kind) + is_lowest

@@ -16,9 +16,9 @@ from ..engine.kernels import choose_kernels
 from ..engine.state import EMA, WEIGHT
 from ..engine.world import World
 from ..errors import Stopped
-from ..export.weights import BaseWeights
 from ..families import family_for
 from ..job import Job
+from ..models.pushing import push
 from ..planning.summary import headline
 from ..reporting import Reporter
 from ..reporting.console import duration
@@ -27,7 +27,7 @@ from .batches import Batches
 from .class_images import with_class_images
 from .crew import Crew, Flag
 from .loop import Loop
-from .lora import WithFreshAdapters
+from .lora import StartingWeights
 from .memory import gpu_budget
 from .meter import diverged
 from .previews import Previews, preview_prompts
@@ -60,9 +60,11 @@ def _run(job: Job, crew: Crew, output: Output) -> None:
     crew.check_stop()
     trainee = Trainee(job, family)
     log.info("%s", headline(job))
-    engine = _load(job, world, trainee)
+    engine = load_engine(job, world, trainee)
     sampler = Sampler(job, crew, trainee, prompts)
     subjects = tuple(with_class_images(subject, job, crew, sampler) for subject in job.subjects)
+    if job.model.lora:  # only now, so that it has no part in the class images
+        engine.load(StartingWeights(job, engine.shapes(), with_lora=True), frozen=False)
 
     crew.check_stop()
     checkpoints = Checkpoints(job, output, world)
@@ -80,12 +82,13 @@ def _run(job: Job, crew: Crew, output: Output) -> None:
         exported = _export(job, world, engine, output)
         if reporter:
             reporter.finish(exported)
+            push(settings, output.folder, exported)
 
 
-def _load(job: Job, world: World, trainee: Trainee) -> Engine:
+def load_engine(job: Job, world: World, trainee: Trainee) -> Engine:
     began = time.monotonic()
     engine = build_engine(job, world, trainee.components, trainee.family.blocks, trainee.losses)
-    engine.load(WithFreshAdapters(BaseWeights(job.model), engine.shapes(), job.settings))
+    engine.load(StartingWeights(job, engine.shapes(), with_lora=False))
     log.info("Loaded the base model in %s", duration(time.monotonic() - began))
     return engine
 

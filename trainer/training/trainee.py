@@ -21,10 +21,11 @@ class Trainee:
         self.denoiser = build_empty(job.model, job.model.denoiser)
         self.encoders = {name: build_empty(job.model, name) for name in job.trained_text_encoders}
         self.components: dict[str, nn.Module] = {job.model.denoiser: self.denoiser, **self.encoders}
-        for network in self.components.values():
+        for name, network in self.components.items():
             network.requires_grad_(job.settings.method == "full")
             if job.settings.method == "lora":
-                add_adapters(network, job.settings, is_denoiser=network is self.denoiser)
+                layers = job.settings.adapted_layers(is_denoiser=network is self.denoiser)
+                add_adapters(network, job.settings, layers + job.model.lora_modules(name))
         self.set_training(True)
 
     def set_training(self, training: bool) -> None:

@@ -21,7 +21,7 @@ class HardwareSettings(Group):
     use_8bit_adam: bool = False
     """Keep AdamW's moments in one byte each (default: only when fp32 does not fit on the GPU)."""
     stochastic_rounding: bool = False
-    """Keep no fp32 copy of the trained weights, and round updates at random (default: only when a copy does not fit)."""
+    """Train bf16 weights with no fp32 copy, rounding at random (default: only when a copy does not fit)."""
     fp8_base: bool = False
     """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit on the GPU)."""
     allow_tf32: bool = False

@@ -1,0 +1,153 @@
+"""Time training on full-size architectures with random weights, each job beside its baselines.
+
+python -m benchmarks --examples DIFFUSERS/examples/dreambooth --photos DIR --class_photos DIR [NAME ...]
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import socket
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from trainer.cluster.gpus import visible_gpus
+
+from .cases import CASES, CLASS_PROMPT, PROMPT, Baseline, Case
+from .measure import measure
+
+PEAK_TERAFLOPS = 790
+"""A large bf16 matrix product on an H100 or H200, from which the floor of a step follows."""
+JOB_STEPS = 500
+REHEARSAL_SIDE = 64
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, name: str) -> None:
+        self.options, self.name, self.case = options, name, CASES[name]
+        self.folder, self.model = options.scratch / name, options.scratch / "models" / self.case.model
+        self.folder.mkdir(parents=True)
+
+    def run(self) -> dict[str, Any]:
+        case = self.case
+        if not (self.model / "model_index.json").exists():
+            self._measure("model", "ours.write_model", case.model, self.model, self.options.rehearse)
+        settings = self._settings(case)
+        if case.whole:
+            result = self._measure("ours", "command.train", settings, cold=True)
+            if "error" not in result:
+                check = self._measure("export", "ours.check_export", settings)
+                result |= {key: value for key, value in check.items() if not key.startswith(("wall", "peak"))}
+        else:
+            result = self._measure("ours", "ours.steps", settings, case.ranks, self.options.profile)
+        if "error" not in result and case.teraflop:
+            result["share_of_floor"] = case.teraflop / PEAK_TERAFLOPS / result["seconds_per_step"]
+        if self.options.examples and "error" not in result:
+            result["baselines"] = {each.program: self._baseline(each) for each in case.baselines}
+            result["baseline_seconds_per_step"] = next(iter(result["baselines"].values()), {}).get("seconds_per_step")
+        shutil.rmtree(self.folder)
+        return result
+
+    def _settings(self, case: Case) -> dict[str, Any]:
+        settings = self._inputs() | {"max_train_steps": case.steps, "work_dir": str(self.options.scratch / "work")}
+        settings |= {"dino_model": "none", "clip_model": "none", "mixed_precision": "bf16"} | case.settings
+        return settings | ({"resolution": REHEARSAL_SIDE, "compile": "off"} if self.options.rehearse else {})
+
+    def _inputs(self, output: str = "ours") -> dict[str, Any]:
+        """Under the names that we share with diffusers' scripts."""
+        inputs: dict[str, Any] = {
+            "pretrained_model_name_or_path": str(self.model),
+            "instance_data_dir": str(self.options.photos),
+            "instance_prompt": PROMPT,
+            "output_dir": str(self.folder / output),
+        }
+        if self.case.prior:
+            copy = shutil.copytree(self.options.class_photos, self.folder / f"{output}-class")
+            inputs |= {"with_prior_preservation": True, "class_prompt": CLASS_PROMPT, "class_data_dir": str(copy)}
+            inputs["num_class_images"] = len(list(copy.iterdir()))
+        return inputs
+
+    def _baseline(self, baseline: Baseline) -> dict[str, Any]:
+        if not baseline.program.endswith(".py"):
+            side = REHEARSAL_SIDE if self.options.rehearse else 1024
+            arguments = self.model, self.case.ranks, baseline.steps, side
+            return self._measure(baseline.program, f"baselines.{baseline.program}", *arguments)
+        inputs = self._inputs("baseline").items()
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in inputs]
+        flags += ["--train_batch_size=1", *shlex.split(baseline.flags)]
+        flags += [f"--resolution={REHEARSAL_SIDE}"] * self.options.rehearse
+        whole = self.name == "flux-lora"  # the one job whose start and end are compared too
+        arguments = self.options.examples / baseline.program, flags, baseline.steps, whole
+        return self._measure("baseline", "baselines.script", *arguments, cold=whole, environment=baseline.environment)
+
+    def _measure(
+        self, label: str, target: str, *arguments: Any, cold: bool = False, environment: dict[str, str] | None = None
+    ) -> dict[str, Any]:
+        variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor"), **(environment or {})}
+        if environment or target in ("ours.steps", "baselines.zero3"):
+            variables |= _rank_zero_of(self.case.ranks)
+        log = self.options.logs / f"{self.name}.{label}.log"
+        result = measure(target, *arguments, log=log, limit=self.options.limit, environment=variables, cold=cold)
+        if cold and "steps" in result:
+            extra_steps = JOB_STEPS - result["steps"]
+            result[f"seconds_for_{JOB_STEPS}_steps"] = result["wall_seconds"] + extra_steps * result["seconds_per_step"]
+        print(self.name, label, json.dumps(_rounded(result)), flush=True)
+        return result
+
+
+def _rank_zero_of(ranks: int) -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--examples", type=Path, help="diffusers' examples/dreambooth; without it no baseline runs")
+    parser.add_argument("--photos", type=Path, required=True)
+    parser.add_argument("--class_photos", type=Path, required=True, help="six or fewer")
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
+    parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
+    parser.add_argument("--profile", action="store_true", help="log one step's kernels, where the job is not whole")
+    parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
+    options = parser.parse_args()
+    options.logs = options.logs or options.scratch / "logs"
+    options.logs.mkdir(parents=True, exist_ok=True)
+    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+
+    machine = {
+        "card": next((gpu.name for gpu in visible_gpus()), "CPU"),
+        "versions": {name: version(name) for name in ("torch", "deepspeed", "diffusers", "transformers", "accelerate")},
+    }
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    failed = False
+    for name in options.names or CASES:
+        shutil.rmtree(options.scratch / name, ignore_errors=True)
+        result = Bench(options, name).run()
+        failed |= "error" in result
+        results[name] = _rounded(result) | machine
+        options.results.write_text(json.dumps(results, indent=2) + "\n")
+    return failed
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,122 @@
+"""What we are measured against: diffusers' scripts as they are, and Flux's bare step under stock ZeRO-3 and FSDP2."""
+
+import contextlib
+import os
+import runpy
+import sys
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import diffusers
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.kernels import choose_kernels
+
+from .one_of_many import pretend
+
+
+class _Enough(BaseException):
+    pass
+
+
+def script(path: Path, flags: list[str], steps: int, to_the_end: bool) -> dict[str, Any]:
+    """Each step of these scripts ends by logging its loss, which it has just waited for."""
+    ends, log = [time.perf_counter()], accelerate.Accelerator.log
+
+    def timed_log(*arguments: Any, **options: Any) -> None:
+        log(*arguments, **options)
+        ends.append(time.perf_counter())
+        if len(ends) > steps and not to_the_end:
+            raise _Enough
+
+    accelerate.Accelerator.log = timed_log
+    if "flux" in path.name:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # with it the script crashes on Hopper
+    sys.argv = [str(path), *flags, "--max_train_steps", str(steps)]
+    with contextlib.suppress(_Enough):
+        runpy.run_path(str(path), run_name="__main__")
+    return {"step_seconds": [end - start for start, end in pairwise(ends)]}
+
+
+def zero3(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
+    """DeepSpeed's defaults and fused Adam, with the recompute that it needs to fit."""
+    import deepspeed
+
+    device = pretend(ranks).device
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 3, "overlap_comm": True},
+    }
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        flux = _flux(model)
+    flux.enable_gradient_checkpointing()
+    optimizer = torch.optim.AdamW(flux.parameters(), 1e-5, fused=True)
+    engine, *_ = deepspeed.initialize(model=flux, optimizer=optimizer, config=config)
+
+    def step() -> Tensor:
+        engine.backward(_loss(engine, flux.config, side, device))
+        engine.step()
+        return torch.as_tensor(engine.get_global_grad_norm())
+
+    return _timed(step, steps)
+
+
+def fsdp2(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
+    """At its best: compiled blocks, cuDNN's attention with our fix, no recompute, fused Adam."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    device = pretend(ranks).device
+    choose_kernels(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parent, allow_tf32=True)
+    with torch.device("meta"):
+        flux = _flux(model)
+    options = {"mesh": init_device_mesh(device.type, (ranks,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    for block in (*flux.transformer_blocks, *flux.single_transformer_blocks):
+        block.forward = torch.compile(block.forward, dynamic=False, disable=device.type == "cpu")
+        fully_shard(block, **options)
+    fully_shard(flux, **options).to_empty(device=device)
+    for parameter in flux.parameters():
+        parameter.detach().to_local().normal_(std=0.5 / parameter.shape[-1] ** 0.5)
+    optimizer = torch.optim.AdamW(flux.parameters(), 1e-5, fused=True)
+
+    def step() -> Tensor:
+        _loss(flux, flux.config, side, device).backward()
+        norm = nn.utils.clip_grad_norm_(flux.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return norm.to_local()
+
+    return _timed(step, steps)
+
+
+def _flux(model: Path) -> Any:
+    return diffusers.FluxTransformer2DModel.from_config(
+        diffusers.FluxTransformer2DModel.load_config(model / "transformer")
+    )
+
+
+def _loss(flux: Any, config: Any, side: int, device: torch.device) -> Tensor:
+    def random(*shape: int) -> Tensor:
+        return torch.rand(shape, device=device, dtype=torch.bfloat16)
+
+    tokens = (side // 16) ** 2
+    noisy = random(1, tokens, config.in_channels)
+    text = random(1, 512, config.joint_attention_dim), random(1, config.pooled_projection_dim)
+    (prediction,) = flux(noisy, *text, random(1), random(tokens, 3), random(512, 3), random(1), return_dict=False)
+    return (prediction.float() - noisy).square().mean()
+
+
+def _timed(step: Callable[[], Tensor], steps: int) -> dict[str, Any]:
+    ends = [time.perf_counter()]
+    for _ in range(steps):
+        if not step().isfinite():
+            raise RuntimeError("the gradient is not finite, so the step was skipped")
+        ends.append(time.perf_counter())
+    return {"step_seconds": [end - start for start, end in pairwise(ends)]}

@@ -1,0 +1,126 @@
+"""The benchmark's jobs, each with the baselines that it is measured beside."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of a dog"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    program: str
+    """One of diffusers' example scripts, or "zero3" or "fsdp2" for the denoiser's bare step under that engine."""
+    flags: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    steps: int = 14
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    settings: dict[str, Any]
+    baselines: tuple[Baseline, ...] = ()
+    prior: bool = False
+    ranks: int = 1
+    """More than 1: this GPU plays one rank of so many, with true memory and compute and no network."""
+    whole: bool = False
+    """Run the command line from a cold start to an export, and load that with stock diffusers."""
+    steps: int = 14
+    teraflop: float | None = None
+    """The arithmetic of one step."""
+
+
+FLUX_LORA = {"rank": 16}
+FLUX_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --cache_latents --allow_tf32 --guidance_scale 1"
+SD_SCRIPT = "--resolution 512 --allow_tf32 --dataloader_num_workers 4"
+LORA_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --allow_tf32"
+OFFLOAD = {
+    "zero_stage": 2,
+    "offload_optimizer_device": "cpu",
+    "mixed_precision": "fp16",
+    "gradient_checkpointing": True,
+}
+OFFLOAD_SCRIPT = Baseline(
+    "train_dreambooth.py",
+    f"{SD_SCRIPT} --mixed_precision fp16 --gradient_checkpointing",
+    {
+        "ACCELERATE_USE_DEEPSPEED": "true",
+        "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2",
+        "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "cpu",
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1",
+    },
+    steps=10,
+)
+PREVIEWS = {"validation_prompt": (PROMPT,), "num_validation_images": 1, "num_inference_steps": 2}
+COMPILED = {"compile": "on"}  # as `auto` decides for a run of real length
+
+CASES = {
+    "flux-lora": Case(
+        "flux",
+        FLUX_LORA | COMPILED,
+        (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT),),
+        whole=True,
+        teraflop=164,
+    ),
+    "flux-lora-24gb": Case(
+        "flux",
+        FLUX_LORA | COMPILED | PREVIEWS | {"gpu_memory": 22},
+        (Baseline("train_dreambooth_lora_flux.py", f"{FLUX_SCRIPT} --gradient_checkpointing", steps=8),),
+        whole=True,
+        steps=8,
+        teraflop=164,
+    ),
+    "flux-lora-11gb": Case(
+        "flux",
+        FLUX_LORA | PREVIEWS | {"gpu_memory": 11, "num_class_images": 7},
+        prior=True,
+        whole=True,
+        steps=6,
+        teraflop=2 * 164,
+    ),
+    "flux-full-zero3": Case(
+        "flux",
+        COMPILED | {"zero_stage": 3, "gpu_memory": 70},
+        (Baseline("zero3", steps=6), Baseline("fsdp2", steps=8)),
+        ranks=8,
+        steps=9,
+        teraflop=223,
+    ),
+    "flux-full-zero3-of-4": Case(
+        "flux",
+        COMPILED | {"zero_stage": 3, "gpu_memory": 79},
+        (Baseline("zero3", steps=6),),
+        ranks=4,
+        steps=9,
+        teraflop=223,
+    ),
+    "flux-full-1gpu": Case("flux", COMPILED | {"gpu_memory": 79}, steps=8, teraflop=223),
+    "flux-full-1gpu-adafactor": Case(
+        "flux", COMPILED | {"gpu_memory": 79, "optimizer": "adafactor"}, steps=8, teraflop=223
+    ),
+    "sd15-full": Case(
+        "sd15",
+        {},
+        (Baseline("train_dreambooth.py", f"{SD_SCRIPT} --mixed_precision bf16", steps=30),),
+        prior=True,
+        steps=40,
+    ),
+    "sd15-8gb": Case("sd15", {"gpu_memory": 7}, (OFFLOAD_SCRIPT,), prior=True, whole=True, steps=40),
+    "sd15-zero2-offload": Case("sd15", OFFLOAD | {"gpu_memory": 7}, prior=True, whole=True),
+    "sd15-zero3-text-encoder": Case(
+        "sd15", {"zero_stage": 3, "train_text_encoder": True, "num_class_images": 8}, prior=True, whole=True
+    ),
+    "sdxl-lora": Case(
+        "sdxl", {"rank": 16}, (Baseline("train_dreambooth_lora_sdxl.py", f"{LORA_SCRIPT} --dataloader_num_workers 4"),)
+    ),
+    "sd35-lora": Case(
+        "sd35",
+        {"rank": 16},
+        (Baseline("train_dreambooth_lora_sd3.py", f"{LORA_SCRIPT} --cache_latents --max_sequence_length 256"),),
+    ),
+    "flux2-klein-lora": Case(
+        "flux2-klein",
+        {"rank": 16},
+        (Baseline("train_dreambooth_lora_flux2_klein.py", f"{LORA_SCRIPT} --cache_latents"),),
+    ),
+}

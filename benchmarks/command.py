@@ -1,0 +1,39 @@
+"""`dreamfleet train` as a user would run it. Like the launcher itself, this imports no torch."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer import cli
+from trainer.cluster import Placement
+from trainer.config import Settings
+from trainer.job import Job
+from trainer.planning import prepare, summary
+
+
+def train(settings: dict[str, Any]) -> dict[str, Any]:
+    output = Path(settings["output_dir"])
+    config = output.with_suffix(".yaml")
+    config.write_text(yaml.safe_dump(settings))
+    if code := cli.main(["train", "--config", str(config)]):
+        raise SystemExit(code)
+    rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return described(planned(settings, 1), rows)
+
+
+def planned(settings: dict[str, Any], ranks: int) -> Job:
+    return prepare(Settings(**settings), Placement("benchmark", ("localhost",), (ranks,), 0, "127.0.0.1", 0))
+
+
+def described(job: Job, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    if not math.isfinite(float(rows[-1]["grad_norm"] or "nan")):
+        raise RuntimeError("the last step was skipped")
+    return {
+        "step_seconds": [row["seconds"] for row in rows],
+        "allocated_gpu_gib": rows[-1].get("gpu_memory_gib"),
+        "predicted_gpu_gib": summary.memory(job)["gpu_gib"],
+        "layout": job.layout.model_dump(exclude_defaults=True),
+    }

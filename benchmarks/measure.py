@@ -1,0 +1,80 @@
+"""Run one experiment in a process of its own, with a time limit, and watch its memory from outside."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import statistics
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+# Importing the stack takes longer than most experiments, so they are forked from a process that has done it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+_forked = multiprocessing.get_context("forkserver")
+_forked.set_forkserver_preload(["benchmarks.ours", "benchmarks.baselines", "benchmarks.architectures"])
+
+
+def measure(
+    target: str, *arguments: Any, log: Path, limit: float, environment: dict[str, str], cold: bool = False
+) -> dict[str, Any]:
+    """`target` is "module.function". A `cold` experiment imports for itself, as a user's would."""
+    context: Any = multiprocessing.get_context("spawn") if cold else _forked
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(target, arguments, environment, log, sender))
+    began = time.perf_counter()
+    process.start()
+    sender.close()
+    with _gpu_memory() as peak_gpu:
+        family, host = psutil.Process(process.pid), 0
+        while not receiver.poll(0.25) and time.perf_counter() - began < limit:
+            with contextlib.suppress(psutil.Error):
+                host = max(host, sum(each.memory_info().rss for each in [family, *family.children(recursive=True)]))
+        seconds = time.perf_counter() - began
+        try:
+            result = receiver.recv() if receiver.poll() else {"error": f"no result within {limit:.0f} s"}
+        except EOFError:
+            result = {"error": log.read_text().strip().splitlines()[-1][:300]}
+        with contextlib.suppress(psutil.Error):
+            for each in [*family.children(recursive=True), family]:
+                each.kill()
+        process.join()
+    if times := result.pop("step_seconds", None):
+        result["seconds_per_step"] = statistics.median(times[len(times) // 3 :])
+        result["steps"] = len(times)
+    return result | {"wall_seconds": seconds, "peak_gpu_gib": peak_gpu(), "peak_host_gib": host / 2**30}
+
+
+def _child(target: str, arguments: tuple[Any, ...], environment: dict[str, str], log: Path, sender: Connection) -> None:
+    import importlib
+    import sys
+
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    os.environ.update(environment)
+    module, function = target.split(".")
+    result = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
+    sys.stdout.flush()
+    sender.send(result if isinstance(result, dict) else {})
+
+
+@contextlib.contextmanager
+def _gpu_memory() -> Any:
+    """What the driver counts, so the CUDA context and the allocator's reserve are included."""
+    readings = [0]
+    peak: Callable[[], float] = lambda: max(readings) / 1024  # noqa: E731
+    if not shutil.which("nvidia-smi"):
+        yield peak
+        return
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE) as watcher:
+        threading.Thread(target=lambda: readings.extend(map(int, watcher.stdout)), daemon=True).start()
+        yield peak
+        watcher.terminate()

@@ -1,0 +1,103 @@
+"""Our side of a benchmark, where it needs torch."""
+
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from safetensors import safe_open
+
+from trainer import photos
+from trainer.checkpoints import Position
+from trainer.engine.kernels import choose_kernels
+from trainer.engine.state import WEIGHT
+from trainer.families import family_for
+from trainer.reporting.console import setup_logging
+from trainer.training.batches import Batches
+from trainer.training.crew import Crew
+from trainer.training.loop import Loop
+from trainer.training.memory import gpu_budget
+from trainer.training.run import load_engine
+from trainer.training.text import Prompts
+from trainer.training.trainee import Trainee
+
+from . import architectures
+from .command import described, planned
+from .one_of_many import pretend
+
+
+def write_model(kind: str, folder: Path, shrink: bool) -> None:
+    architectures.write(kind, folder, "cuda" if torch.cuda.is_available() else "cpu", shrink=shrink)
+
+
+def check_export(settings: dict[str, Any]) -> dict[str, Any]:
+    """Stock diffusers loads the export, and what it loaded differs from the base."""
+    base, output = settings["pretrained_model_name_or_path"], Path(settings["output_dir"])
+    if "rank" in settings:
+        encoders = {"text_encoder_2": None}
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(base, torch_dtype=torch.bfloat16, **encoders)
+        pipeline.load_lora_weights(output)
+        changes = [weight for name, weight in pipeline.transformer.named_parameters() if "lora_B" in name][::16]
+    else:
+        unet = diffusers.DiffusionPipeline.from_pretrained(output).unet
+        with safe_open(Path(base, "unet", "diffusion_pytorch_model.safetensors"), "pt") as before:
+            # Against the base in bf16 too, or a run with no master weights would pass by merely rounding them.
+            pairs = [
+                (unet.get_parameter(name), before.get_tensor(name)) for name in ("conv_in.weight", "conv_out.weight")
+            ]
+            changes = [(new - old) * (new != old.bfloat16()) for new, old in pairs]
+    if not (changes and all(change.isfinite().all() and change.any() for change in changes)):
+        raise RuntimeError("the exported weights did not move")
+    return {"export_loaded_by_stock_diffusers": True}
+
+
+class _Unsaved:
+    """In place of checkpoints and previews, which one rank of many cannot make, and of the reporter."""
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, float]] = []
+
+    def step(self, step: int, row: dict[str, float]) -> None:
+        self.rows.append(row)
+
+    def timings(self) -> dict[str, float]:
+        return {}
+
+    def due(self, step: int) -> bool:
+        return False
+
+    def save(self, *_: Any) -> None:
+        pass
+
+    sync = wait = save
+
+
+def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]:
+    """`train`'s own planning, caches, engine and loop, without the checkpoint and the export at the end."""
+    setup_logging(0)
+    job, world = planned(settings, ranks), pretend(ranks)
+    own_part, crew = job.model_copy(update={"world_size": 1}), Crew(replace(world, size=1), 1, threading.Event())
+    choose_kernels(job.cache_dir, job.settings.allow_tf32)
+    with gpu_budget(job, world.device):
+        family = family_for(job.model, job.settings)
+        prompts = Prompts(job, family, crew, photos.prompts(job.subjects, job.settings))
+        engine = load_engine(job, world, Trainee(job, family))
+        batches = Batches(
+            own_part, family, crew, photos.Dataset(job.subjects, job.settings, job.model.multiple), prompts
+        )
+        batches.encode(range(job.settings.max_train_steps))
+
+        watched = [shard.values[:4096] for shard in engine.shards() if shard.slot == WEIGHT]
+        before, sink = [values.clone() for values in watched], _Unsaved()
+        Loop(own_part, crew, engine, batches, sink, sink, sink, Position(0, 0)).run()
+        if sum(not torch.equal(*pair) for pair in zip(before, watched, strict=True)) < len(watched) / 2:
+            raise RuntimeError("the weights did not move")
+        if profile:
+            with torch.profiler.profile() as profiler:
+                engine.step(1, batches.at(0), dict.fromkeys(job.model.row.networks, 0.0)).tolist()
+            print(
+                profiler.key_averages().table(sort_by="self_device_time_total", row_limit=60, max_name_column_width=90)
+            )
+    return described(job, sink.rows)

@@ -1,0 +1,105 @@
+"""Each path that only a GPU takes, against the plain one. Run with `TESTS_USE_GPU=1 pytest tests/gpu`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.harness import master_weights, metrics, on_ranks, train
+from trainer.engine import kernels
+from trainer.engine.base import Engine
+
+EXACT = {"mixed_precision": "no", "adam_epsilon": 1e-4, "max_train_steps": 5, "gradient_accumulation_steps": 2}
+
+
+def without_tf32():
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def losses(output):
+    return [row["loss"] for row in metrics(output)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("sd", {"compile": "auto", "layout": {"cuda_graph": True}}),
+        ("sd", {"compile": "auto", "layout": {"cuda_graph": True, "recompute": 0.5}, "train_text_encoder": True}),
+        ("sdxl", {"compile": "auto", "layout": {"cuda_graph": True}, "train_text_encoder": True, "rank": 4}),
+        ("flux", {"compile": "on", "rank": 4}),
+        ("flux", {"compile": "on", "zero_stage": 3, "layout": {"keep_gathered": False, "recompute": 0.5}}),
+        ("sd", {"zero_stage": 1}),
+        ("sd", {"zero_stage": 2, "offload_optimizer_device": "cpu", "train_text_encoder": True}),
+        ("flux", {"zero_stage": 3, "offload_param_device": "cpu", "rank": 4}),
+    ],
+    ids=str,
+)
+def test_a_fast_path_trains_the_plain_weights(settings, kind, options):
+    shared = EXACT | {name: options[name] for name in ("rank", "train_text_encoder") if name in options}
+    plain = train(**settings(kind, "plain", **shared, compile="off"), before=without_tf32)
+    fast = train(**settings(kind, "fast", **shared | {"compile": "off"} | options), before=without_tf32)
+    assert losses(fast) == pytest.approx(losses(plain), rel=1e-3)
+    torch.testing.assert_close(master_weights(fast), master_weights(plain), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mixed_precision": "fp16"},
+        {"mixed_precision": "fp16", "zero_stage": 2, "offload_optimizer_device": "cpu"},
+        {"use_8bit_adam": True, "stochastic_rounding": True},
+        {"validation_prompt": ("sks",), "validation_steps": 4, "dino_model": "none", "clip_model": "none"},
+    ],
+    ids=str,
+)
+def test_lower_precision_follows_the_fp32_loss_through_a_restart(settings, options):
+    job = {"max_train_steps": 12, "learning_rate": 1e-4}
+    exact = train(**settings("sd", "exact", **job, mixed_precision="no", compile="off"))
+    train(**settings("sd", **job, **options), stop_at=6)
+    assert losses(train(**settings("sd", **job, **options))) == pytest.approx(losses(exact), rel=0.1)
+
+
+def forbid_waiting_for_the_gpu():
+    take_step = Engine.step
+
+    def strict_step(engine, step, *arguments):
+        torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+        try:
+            return take_step(engine, step, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    Engine.step = strict_step
+
+
+@pytest.mark.parametrize(("kind", "options"), [("flux", {"rank": 4}), ("sd", {"mixed_precision": "fp16"})], ids=str)
+def test_a_step_never_waits_for_the_gpu(settings, kind, options):
+    output = train(**settings(kind, **options, max_train_steps=5), before=forbid_waiting_for_the_gpu)
+    assert len(metrics(output)) == 5
+
+
+def attention_gradients(cache):
+    kernels.choose_kernels(cache, allow_tf32=False)
+
+    def loss(query, followers):
+        heads = query.transpose(1, 2)
+        output = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        return torch.cat([output, *followers], dim=2).float().sin().sum()
+
+    query = torch.randn(1, 1024, 8, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    cases = ([], [query.new_zeros(1, 1024, 4096)])  # as in Flux's double blocks, and in its single ones
+    found = []
+    for backend, function in [
+        (SDPBackend.FLASH_ATTENTION, loss),
+        (SDPBackend.CUDNN_ATTENTION, loss),
+        (SDPBackend.CUDNN_ATTENTION, torch.compile(loss, dynamic=False)),
+    ]:
+        with sdpa_kernel(backend):
+            found.append(torch.stack([torch.autograd.grad(function(query, each), query)[0] for each in cases]).cpu())
+    return found
+
+
+def test_cudnn_attention_has_the_gradients_of_flash_attention(tmp_path):
+    ((flash, *cudnn),) = on_ranks(1, attention_gradients, tmp_path)
+    for gradients in cudnn:
+        assert (gradients.float() - flash.float()).norm() < 0.02 * flash.float().norm()

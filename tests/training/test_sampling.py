@@ -1,0 +1,49 @@
+"""Previews and class images, made by the sharded model."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.harness import master_weights, metrics, train
+from tests.training.oracle import draw, stock_pipeline
+from trainer.seeds import derive_seed
+
+UNSCORED = {"dino_model": "none", "clip_model": "none"}
+
+
+@pytest.mark.parametrize(("kind", "pictures"), [("flux", 1), ("sd", 3)], ids=["fewer-than-ranks", "more-than-ranks"])
+def test_previews_under_zero3_leave_the_training_as_it_was(settings, kind, pictures):
+    job = {"zero_stage": 3, "train_text_encoder": True, "rank": 4, "lora_dropout": 0.2, "max_train_steps": 4}
+    previews = UNSCORED | {"validation_prompt": ("sks toy",), "validation_steps": 3, "num_validation_images": pictures}
+    watched = train(2, **settings(kind, "watched", **job, **previews))
+    unwatched = train(2, **settings(kind, "unwatched", **job))
+    torch.testing.assert_close(master_weights(watched), master_weights(unwatched), rtol=0, atol=0)
+    assert len({file.parent for file in (watched / "samples").glob("*/*")}) == 3  # steps 0, 3 and 4
+
+
+def test_class_images_are_the_base_models_and_are_made_only_once(settings, miniature, tmp_path):
+    folder = tmp_path / "class images"
+    job = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(folder), "zero_stage": 3}
+    first = train(2, **settings("sd", "first", **job, num_class_images=3, prior_loss_weight=0.5))
+
+    base = stock_pipeline(miniature("sd"))
+    for number in range(3):
+        seed = derive_seed(0, "class image", "a toy", number)
+        made = np.asarray(Image.open(folder / f"class-{seed:016x}.png")).astype(int)
+        assert np.abs(made - np.asarray(draw(base, "a toy", seed, output_type="pil"))).max() <= 1
+    for row in metrics(first):
+        assert row["loss"] == pytest.approx(row["instance_loss"] + 0.5 * row["prior_loss"])
+
+    def stamps():
+        return {file.name: file.stat().st_mtime_ns for file in Path(folder).iterdir()}
+
+    before = stamps()
+    again = train(2, **settings("sd", "again", **job, num_class_images=3, prior_loss_weight=0.5))
+    assert stamps() == before
+    torch.testing.assert_close(master_weights(again), master_weights(first), rtol=0, atol=0)
+    train(**settings("sd", "more", **job, num_class_images=4, max_train_steps=1))
+    assert len(stamps()) == 4
+    assert stamps().items() > before.items()
