@@ -1,7 +1,9 @@
 """From the job's cause to this launcher's last line and exit code."""
 
 import logging
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,6 +34,10 @@ def together(placement: Placement, settings: ClusterSettings, stop: StopFlag, pu
     shown = _seen_from_here(cause, fleet.outcome)
     if shown.details:
         print(shown.details, end="", file=sys.stderr, flush=True)
+    if fleet.has_abandoned_work:  # at exit Python would wait for its thread pools, and so for a whole download
+        deadline = threading.Timer(2, os._exit, [shown.code])
+        deadline.daemon = True
+        deadline.start()
     if failure := shown.error():
         raise failure
 

@@ -50,6 +50,11 @@ class Fleet:
         self._parting: Outcome | None = None
         self._verdict = Outcome(Kind.FINISHED)
         self._stop_is_shared = False
+        self._attended: Future[Any] | None = None
+
+    @property
+    def has_abandoned_work(self) -> bool:
+        return self._attended is not None and not self._attended.done()
 
     def connect(self) -> None:
         ports = meeting_ports(self.placement, self.settings)
@@ -83,7 +88,7 @@ class Fleet:
 
     def attend(self, work: Callable[[], T]) -> T:
         """Do slow work that has nothing to save, and abandon it at a signal or when the job fails elsewhere."""
-        future = _in_background(work)
+        future = self._attended = _in_background(work)
         while not future.done():
             self.poll()
             self._leave_if_over()
@@ -210,7 +215,7 @@ class Fleet:
 
     def see_through(self, work: Callable[[], T], *, stoppable: bool = False) -> T:
         """Do slow work that must not be abandoned half done."""
-        future = _in_background(work)
+        future = self._attended = _in_background(work)
         while not future.done():
             self.poll()
             if stoppable and self.aborted:

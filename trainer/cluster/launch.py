@@ -45,7 +45,8 @@ def train(settings: Settings, stop: StopFlag) -> None:
                 return
             warn_of_small_shared_memory(fleet.placement)
             check_shared_output(fleet, settings.output_dir)
-            run_workers(fleet, module_command("worker", write_job(job, fleet)), job.work_dir)
+            command = module_command("worker", write_job(job, fleet))
+            run_workers(fleet, command, job.work_dir, revoked=claim.lost.is_set)
     log.info("Finished. The result is in %s", settings.output_dir)
 
 

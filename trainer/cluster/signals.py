@@ -41,7 +41,7 @@ class StopFlag:
 
 @contextmanager
 def stop_on_signals(*, last_act: bool = False) -> Iterator[StopFlag]:
-    """As the `last_act` of a process, leave the signals ignored: a late one must not replace the exit code."""
+    """The `last_act` of a process that was stopped leaves the signals ignored, lest a repeat replace the exit code."""
     stop = StopFlag()
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     caught = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
@@ -51,7 +51,7 @@ def stop_on_signals(*, last_act: bool = False) -> Iterator[StopFlag]:
         yield stop
     finally:
         for number, handler in before.items():
-            signal.signal(number, signal.SIG_IGN if last_act else handler)
+            signal.signal(number, signal.SIG_IGN if last_act and stop.is_set() else handler)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,8 +40,10 @@ def module_command(module: str, *arguments: str | Path) -> list[str]:
     return [sys.executable, "-P", "-m", f"{PACKAGE.name}.{module}", *map(str, arguments)]
 
 
-def run_workers(fleet: Fleet, command: Sequence[str], folder: Path) -> None:
-    """Run `command` once for each of this launcher's ranks. Returns if they all finish. Collective."""
+def run_workers(
+    fleet: Fleet, command: Sequence[str], folder: Path, revoked: Callable[[], bool] = lambda: False
+) -> None:
+    """Run `command` once for each of this launcher's ranks, and kill all once `revoked`. Collective."""
     alone_on_port = fleet.placement.master_port if fleet.is_alone and fleet.placement.scheduler == "local" else 0
     with _reserve(alone_on_port) as reserved:
         port = fleet.agree(note=reserved.getsockname()[1])
@@ -56,7 +58,7 @@ def run_workers(fleet: Fleet, command: Sequence[str], folder: Path) -> None:
             for values in variables.values():
                 workers.append(Worker(command, inherited(os.environ) | values))
                 stack.callback(workers[-1].kill)
-            outcome = _watch(fleet, workers, fabric)
+            outcome = _watch(fleet, workers, fabric, revoked)
     if outcome.kind is not Kind.FINISHED:
         raise Ended(outcome)
 
@@ -69,7 +71,7 @@ def _reserve(port: int) -> socket.socket:
         return network.bind(0)
 
 
-def _watch(fleet: Fleet, workers: list["Worker"], fabric: FabricWatch) -> Outcome:
+def _watch(fleet: Fleet, workers: list["Worker"], fabric: FabricWatch, revoked: Callable[[], bool]) -> Outcome:
     outcomes: list[Outcome] = []
     since_failure: Stopwatch | None = None
     told = False
@@ -80,6 +82,8 @@ def _watch(fleet: Fleet, workers: list["Worker"], fabric: FabricWatch) -> Outcom
             if outcome := worker.poll(fleet.settings.peer_timeout):
                 outcomes.append(outcome)
                 workers.remove(worker)
+        if revoked():
+            return Outcome(Kind.BAD_INPUT, "Another job has taken over the output. Give each job its own --output_dir.")
         if fleet.stop.at_once:
             return Outcome(Kind.INTERRUPTED, f"Quit at once, without saving. {CONTINUE}")
         if fleet.stop.is_set() and not told:

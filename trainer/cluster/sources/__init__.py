@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -31,9 +32,11 @@ SOURCES = (
     from_rank_variables,
     from_indexed_job,
 )
+GPU_ID = re.compile(r"[0-9]+|(GPU|MIG)-[\w/-]+")
 
 
 def find_placement(settings: ClusterSettings, environ: Environ = os.environ) -> Placement:
+    _hide_unwanted_gpus(settings)
     found = (source(settings, environ) for source in SOURCES)
     placement = next(filter(None, found), None) or single_machine(settings)
     _check(placement, settings)
@@ -42,6 +45,20 @@ def find_placement(settings: ClusterSettings, environ: Environ = os.environ) -> 
         master_addr=settings.main_process_ip or placement.master_addr,
         master_port=settings.main_process_port or placement.master_port,
     )
+
+
+def _hide_unwanted_gpus(settings: ClusterSettings) -> None:
+    """From this process, before it counts them, and so from its workers."""
+    wanted = (settings.gpu_ids or "all").replace(" ", "")
+    if settings.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif wanted != "all":
+        ids, allowed = wanted.split(","), os.environ.get("CUDA_VISIBLE_DEVICES")
+        if len(set(ids)) < len(ids) or not all(map(GPU_ID.fullmatch, ids)):
+            raise BadInput(f"--gpu_ids is {settings.gpu_ids!r}. Write `all`, or different numbers such as 0,2.")
+        if allowed is not None and not set(ids) <= set(allowed.replace(" ", "").split(",")):
+            raise BadInput(f"--gpu_ids {wanted} reaches beyond CUDA_VISIBLE_DEVICES={allowed}. Leave out one of them.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = wanted
 
 
 def _check(placement: Placement, settings: ClusterSettings) -> None:

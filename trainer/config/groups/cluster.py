@@ -10,6 +10,10 @@ class ClusterSettings(Group):
 
     nproc_per_node: PositiveInt | None = None
     """Workers on each node (default: one for each visible GPU, or 1)."""
+    gpu_ids: str | None = None
+    """The GPUs to use on each node, such as 0,2 (default: all)."""
+    cpu: bool = False
+    """Train on the CPU, even where there is a GPU."""
     num_processes: PositiveInt | None = None
     """Workers on all nodes together."""
     hostfile: str | None = None

@@ -1,0 +1,75 @@
+"""`dreamfleet doctor`: start it as you would `train`, on one node or on all, with the same settings or with none."""
+
+import json
+import socket
+import tempfile
+from pathlib import Path
+
+from .. import storage
+from ..cluster.agreement import check_shared_output
+from ..cluster.ending import together
+from ..cluster.fleet import Fleet
+from ..cluster.launch import place
+from ..cluster.signals import stop_on_signals
+from ..cluster.workers import module_command, run_workers
+from ..config import Parser, parse
+from ..doctor.findings import Finding, show
+from ..doctor.node import check_node
+from ..doctor.rehearsal import rehearse
+from ..errors import BadInput, Exit, Failure
+
+UNSET = "(none)"
+NOT_NEEDED = ("pretrained_model_name_or_path", "instance_data_dir", "instance_prompt", "output_dir")
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="dreamfleet doctor", description="Check these nodes, their network and the output.")
+    parser.add_argument(
+        "--train",
+        action="store_true",
+        help="Also train a miniature model under ZeRO-3, stop it, resume it, and compare it with one plain process.",
+    )
+    with stop_on_signals(last_act=True) as stop:
+        settings, options = parse(argv, parser, defaults=dict.fromkeys(NOT_NEEDED, UNSET))
+        output_dir = None if settings.output_dir == UNSET else settings.output_dir
+        with together(place(settings), settings, stop, purpose="doctor") as fleet:
+            fleet.meet()
+            if options.train and not output_dir and not fleet.is_alone:
+                raise BadInput("`doctor --train` needs an --output_dir that all nodes reach. It leaves nothing there.")
+            scratch = storage.work_folders(settings)[1].parent
+            with tempfile.TemporaryDirectory(prefix="doctor-", dir=scratch) as folder:
+                _examine(fleet, Path(folder), output_dir, options.train)
+        if fleet.is_leader:
+            print("No problem was found.")
+    return Exit.FINISHED
+
+
+def _examine(fleet: Fleet, folder: Path, output_dir: str | None, train: bool) -> None:
+    placement = fleet.placement
+    findings = fleet.attend(lambda: check_node(placement, folder.parent, output_dir))
+    _report(fleet, findings)
+    if output_dir:
+        check_shared_output(fleet, output_dir)
+
+    report = folder / f"findings-{placement.rank(placement.local_ranks[0])}.json"
+    inputs = [folder] if train else []
+    run_workers(fleet, module_command("doctor.worker", "probe", report, str(placement.nodes), *inputs), folder)
+    _report(fleet, _collect(report))
+    if train:
+        rehearse(fleet, folder, output_dir, report)
+        _report(fleet, _collect(report))
+
+
+def _collect(report: Path) -> list[Finding]:
+    findings = [Finding(*fields) for fields in json.loads(report.read_text())] if report.exists() else []
+    report.unlink(missing_ok=True)
+    return findings
+
+
+def _report(fleet: Fleet, findings: list[Finding]) -> None:
+    """Every node gets to show its findings before a problem on one of them ends the examination."""
+    problems = [finding for finding in findings if finding.level == "problem"]
+    show(problems if fleet.placement.local_rank else findings, socket.gethostname())
+    fleet.agree()
+    if problems:
+        raise Failure(" ".join(f"{topic}: {text}. {fix}" for _, topic, text, fix in problems))

@@ -1,0 +1,21 @@
+"""What a check found, and how to mend it."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    """A problem stops training. A warning makes it slower or riskier."""
+    topic: str
+    text: str
+    fix: str = ""
+
+
+def show(findings: list[Finding], host: str) -> None:
+    """In one write, so that the nodes' reports do not interleave."""
+    lines = []
+    for level, topic, text, fix in findings:
+        lines.append(f"{host}  {level:<8} {topic:<14} {text}\n")
+        if fix:
+            lines.append(f"{host}  {'':<8} {'fix':>14} {fix}\n")
+    print("".join(lines), end="", flush=True)

@@ -1,0 +1,97 @@
+"""Checks of this node that need no torch."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..cluster import Placement, fabric
+from ..cluster.environment import threads_per_worker
+from ..cluster.gpus import driver
+from ..errors import Failure
+from ..storage import is_remote, open_store
+from ..storage.scratch import human_size
+from .findings import Finding
+
+ROOMY_DISK = 50e9
+EXPOSE_GPUS = "In a container, pass --gpus all to Docker or --nv to Apptainer, or request nvidia.com/gpu."
+SIGNS_OF_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
+
+
+def check_node(placement: Placement, work_dir: Path, output_dir: str | None) -> list[Finding]:
+    findings = [*_gpus(placement), _cpus(placement), _shared_memory(placement), _disk(work_dir), *_network(placement)]
+    return [*findings, _output(output_dir)] if output_dir else findings
+
+
+def _gpus(placement: Placement) -> Iterator[Finding]:
+    found = driver()
+    if found.error:
+        yield Finding("problem", "driver", found.error, "Run nvidia-smi. Reload the driver or reboot the node.")
+    elif found.cuda is None:
+        promised = any(os.environ.get(name, "") not in ("", "-1") for name in SIGNS_OF_GPUS)
+        text = "no NVIDIA driver, " + ("although this job was given GPUs" if promised else "so training is on the CPU")
+        yield Finding("warning", "driver", text, f"Install one. {EXPOSE_GPUS}")
+    else:
+        yield Finding("ok", "driver", "supports CUDA up to {}.{}".format(*found.cuda))
+        kinds = sorted({f"{gpu.name} ({gpu.memory / 2**30:.0f} GiB)" for gpu in found.gpus})
+        if not found.gpus:
+            yield Finding("warning", "GPUs", "none is visible", f"Check CUDA_VISIBLE_DEVICES. {EXPOSE_GPUS}")
+        elif len(placement.local_ranks) > len(found.gpus):
+            text = f"{len(found.gpus)} for {len(placement.local_ranks)} workers"
+            yield Finding("problem", "GPUs", text, "Lower --nproc_per_node, or ask for more GPUs.")
+        elif len(kinds) > 1:
+            fix = "The slowest sets the pace. Choose equal ones with CUDA_VISIBLE_DEVICES."
+            yield Finding("warning", "GPUs", f"mixed: {', '.join(kinds)}", fix)
+        else:
+            yield Finding("ok", "GPUs", f"{len(found.gpus)} × {kinds[0]}")
+
+
+def _cpus(placement: Placement) -> Finding:
+    threads = threads_per_worker(placement, os.environ)
+    text = f"{threads} for each worker"
+    if threads < 2 and driver().gpus:
+        return Finding("warning", "CPUs", text, "A GPU waits for its host. Ask for 4 or more CPUs for each GPU.")
+    return Finding("ok", "CPUs", text)
+
+
+def _shared_memory(placement: Placement) -> Finding:
+    size = fabric.shared_memory()
+    if size < fabric.ENOUGH_SHARED_MEMORY and placement.nproc_per_node > 1 and driver().gpus:
+        return Finding("warning", "/dev/shm", f"{human_size(size)}: NCCL may run out", fabric.MOUNT_SHARED_MEMORY)
+    return Finding("ok", "/dev/shm", human_size(size))
+
+
+def _disk(work_dir: Path) -> Finding:
+    free = shutil.disk_usage(work_dir).free
+    text = f"{human_size(free)} free in {work_dir}"
+    if free < ROOMY_DISK:
+        fix = "Downloads and staged checkpoints go here. For Flux, point --work_dir at a larger local disk."
+        return Finding("warning", "scratch disk", text, fix)
+    return Finding("ok", "scratch disk", text)
+
+
+def _network(placement: Placement) -> Iterator[Finding]:
+    if adapters := ", ".join(fabric.fast_adapters()):
+        if obstacle := fabric.why_unusable(os.environ):
+            yield Finding("warning", "network", f"NCCL cannot use {adapters}", obstacle)
+        else:
+            yield Finding("ok", "network", f"RDMA through {adapters}")
+    elif placement.nodes > 1:
+        yield Finding("ok", "network", "TCP, since there is no RDMA adapter")
+
+
+def _output(location: str) -> Finding:
+    topic, key = "bucket" if is_remote(location) else "output", f".dreamfleet/doctor-{secrets.token_hex(8)}"
+    try:
+        store = open_store(location)
+        store.write(key, key.encode())
+        try:
+            intact = key in store.list(key) and store.read(key) == key.encode()
+        finally:
+            store.delete([key])
+    except Failure as error:
+        return Finding("problem", topic, f"cannot use {location}", str(error))
+    if not intact:
+        return Finding("problem", topic, f"{location} does not return what was just written", "Use another store.")
+    return Finding("ok", topic, f"can write, list, read and delete in {location}")
