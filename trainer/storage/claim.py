@@ -78,6 +78,8 @@ def claim(job: "Job", leader: bool, stop: Flag) -> Iterator[Claim]:
         raise
     resumed = record.step if job.settings.resume_from_checkpoint == "latest" else 0
     _release(lease, max(resumed, job.settings.max_train_steps), "finished", None)
+    if lease.lost.is_set():
+        raise BadInput(TAKEN_OVER.format(store.url()))
 
 
 def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record | None:

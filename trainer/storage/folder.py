@@ -67,6 +67,8 @@ class FolderStore:
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
+            if any((self.root / folder).is_symlink() for folder in Path(key).parents[:-1]):
+                continue  # a checkpoint linked in from elsewhere is not ours to prune
             with disk_errors(self.root / key):
                 (self.root / key).unlink(missing_ok=True)
             with suppress(OSError):  # as in a bucket, a folder lasts as long as it holds something

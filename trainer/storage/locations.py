@@ -18,6 +18,8 @@ def open_store(location: str | Path) -> Store:
     """Nothing is created or contacted until the store is used."""
     url = URL.fullmatch(str(location))
     if url is None:
+        if not str(location).strip() or str(location).lower().startswith("s3:"):
+            raise BadInput(f"{str(location)!r} is not a location. Name a folder, or s3://BUCKET/PATH.")
         return FolderStore(Path(location).expanduser().resolve())
     if not is_remote(location):
         raise BadInput(

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import boto3
 import botocore.exceptions as botocore_errors
+import botocore.session
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.loaders import Loader
 from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
 from s3transfer.manager import TransferManager
 from urllib3.exceptions import HTTPError
@@ -23,6 +24,9 @@ from .folder import disk_errors, replacing
 from .store import Denied, Entry, Unreachable
 
 log = logging.getLogger(__name__)
+
+LOADER = Loader()
+"""Shared between clients: parsing the service's description is nearly all the cost of making one."""
 
 PART = 32 << 20
 THREADS = 10
@@ -52,9 +56,13 @@ class S3Store:
     def __init__(self, bucket: str, prefix: str) -> None:
         self.bucket = bucket
         self.prefix = prefix
+        retries: Any = {"mode": "standard"}
+        if "AWS_MAX_ATTEMPTS" not in os.environ:
+            retries["total_max_attempts"] = ATTEMPTS
+        session = botocore.session.get_session()
+        session.register_component("data_loader", LOADER)
         config = Config(
-            retries={"mode": "standard"}
-            | ({} if "AWS_MAX_ATTEMPTS" in os.environ else {"total_max_attempts": ATTEMPTS}),  # type: ignore[arg-type]
+            retries=retries,
             connect_timeout=10,
             max_pool_connections=2 * THREADS,
             tcp_keepalive=True,
@@ -64,7 +72,7 @@ class S3Store:
         )
         with self._errors(""):
             try:
-                self.client: Any = boto3.Session().client("s3", config=config)
+                self.client: Any = session.create_client("s3", config=config)
             except ValueError:
                 raise Denied(
                     "AWS_ENDPOINT_URL must be like https://HOST:PORT, and AWS_MAX_ATTEMPTS a number."
