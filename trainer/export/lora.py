@@ -7,22 +7,33 @@ from pathlib import Path
 from torch import Tensor
 
 from ..config import Settings
+from ..errors import BadInput
 from ..models import Model
 from ..models.headers import Shape, TensorFile
+from ..models.layout import LORA_FILE
 from .precision import encode, export_dtype
-
-LORA_FILE = "pytorch_lora_weights.safetensors"
+from .weights import BaseWeights
 
 
 def write_lora(
     settings: Settings, model: Model, shapes: Mapping[str, Shape], read: Callable[[str], Tensor], folder: Path
 ) -> None:
+    _check_fit(model, shapes)
     dtype = export_dtype(settings, model.dtype(model.denoiser))
     keys = {name: _key(name, model) for name in shapes}
     entries = {keys[name]: (dtype, tuple(shape)) for name, shape in shapes.items()}
     file = TensorFile(folder / LORA_FILE, entries, {"lora_adapter_metadata": _peft_configs(settings, list(shapes))})
     for name, key in keys.items():
         file.write(key, [encode(name, read(name), dtype)])
+
+
+def _check_fit(model: Model, shapes: Mapping[str, Shape]) -> None:
+    base = BaseWeights(model)
+    for name, shape in shapes.items():
+        weight = name.rpartition(".lora_")[0] + ".weight"
+        axis = 1 if name.endswith("lora_A.weight") else 0
+        if weight not in base or base.info(weight).shape[axis] != shape[axis]:
+            raise BadInput(f"{model.source} has no layer that {name} fits: it is not the model that was trained.")
 
 
 def _key(name: str, model: Model) -> str:

@@ -22,14 +22,13 @@ def write_pipeline(
     settings: Settings, model: Model, shapes: Mapping[str, Shape], read: Callable[[str], Tensor], folder: Path
 ) -> None:
     listed = layout.listed_components(model.index)
-    present = [component for component in listed if model.folder(component).is_dir()]
-    base = {component: model.tensors(component) for component in present}
+    base = {component: model.tensors(component) for component in model.components}
     trained = {name: _place(name, shape, base, model) for name, shape in shapes.items()}
 
     files = {}
-    for component in present:
+    for component in base:
         _copy_descriptions(settings, model, component, folder / component)
-        stem = "diffusion_pytorch_model" if listed[component][0] == "diffusers" else "model"
+        stem = layout.weights_stem(listed[component][0])
         files[component] = _lay_out(settings, base[component], folder / component, stem)
 
     # The trained tensors come first, because the other ranks wait for them and not for the rest.
@@ -41,9 +40,7 @@ def write_pipeline(
             chunks = recode(f"{component}.{stored}", info, export_dtype(settings, info.dtype))
             files[component][stored].write(stored, chunks)
 
-    index = {key: value for key, value in model.index.items() if key != "_name_or_path"}
-    index |= {"_class_name": model.pipeline_class} | {name: [None, None] for name in listed if name not in present}
-    _write_json(folder / layout.INDEX, index)
+    _write_json(folder / layout.INDEX, model.portable_index)
 
 
 def _place(name: str, shape: Shape, base: dict[str, dict[str, TensorInfo]], model: Model) -> tuple[str, str]:

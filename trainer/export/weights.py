@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import BadInput
 from ..models import Model, TensorInfo
+from ..models.headers import read_header
 
 DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -30,11 +31,17 @@ def to_tensor(content: bytearray, dtype: str) -> Tensor:
 
 
 class BaseWeights:
-    """Names are `<component>.<parameter or buffer>`, as the installed libraries call them."""
+    """Names are `<component>.<parameter or buffer>`, as the installed libraries call them.
+
+    A LoRA that the run starts from is included, as `<component>.<module>.lora_A.weight` and `lora_B.weight`.
+    """
 
     def __init__(self, model: Model) -> None:
         self._source = model.source
         self._tensors = {component: model.tensors(component) for component in model.row.networks}
+        for name, info in read_header(model.lora.file).tensors.items() if model.lora else ():
+            component, _, parameter = name.partition(".")
+            self._tensors[component][parameter] = info
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None

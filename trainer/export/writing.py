@@ -8,9 +8,11 @@ from torch import Tensor
 from ..config import Settings
 from ..models import Model
 from ..models.headers import Shape
-from ..models.layout import INDEX
+from ..models.layout import INDEX, LORA_FILE
+from ..models.single_file import SINGLE_FILE, write_single_file
 from ..models.staging import staged
-from .lora import LORA_FILE, write_lora
+from .kohya import write_kohya
+from .lora import write_lora
 from .pipeline import write_pipeline
 
 
@@ -22,7 +24,17 @@ def write(
     `read` is called once for each name, in the order of `shapes`. Returns the relative paths of the files. The last is
     the one that loaders look for first, so that an export without it is no export.
     """
-    writer, marker = (write_lora, LORA_FILE) if settings.method == "lora" else (write_pipeline, INDEX)
-    with staged(folder, marker) as stage:
-        writer(settings, model, shapes, read, stage.folder)
+    with staged(folder, marker(settings)) as stage:
+        if settings.method == "lora":
+            write_lora(settings, model, shapes, read, stage.folder)
+            write_kohya(settings, model, stage.folder / LORA_FILE)
+        else:
+            write_pipeline(settings, model, shapes, read, stage.folder)
+            if settings.export_single_file:
+                exported = Model(path=stage.folder, source=str(folder), family=model.family)
+                write_single_file(exported, stage.folder / SINGLE_FILE)
     return stage.files
+
+
+def marker(settings: Settings) -> str:
+    return LORA_FILE if settings.method == "lora" else INDEX

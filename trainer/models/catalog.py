@@ -106,6 +106,8 @@ ROWS = (
             "max_sequence_length": 256,
             "num_inference_steps": 28,
             "validation_guidance_scale": 7.0,
+            "weighting_scheme": "logit_normal",
+            "precondition_outputs": True,
             "lora_layers": JOINT_ATTENTION,
         },
     ),

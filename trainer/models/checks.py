@@ -1,11 +1,12 @@
 """Refuse, with the cause, what cannot be trained, before a GPU is asked for anything."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import BadInput
 from . import layout
 from .catalog import ROWS, Row, row_for
-from .headers import LFS_POINTER, TensorInfo, check_complete, describe_impostor
+from .headers import FLOATS, LFS_POINTER, TensorInfo, describe_impostor
 from .model import Model
 
 # "stable_diffusion" is diffusers' own module for the safety checker. Any other name is a file in the repository.
@@ -45,22 +46,31 @@ def identify(index: dict[str, Any], source: str) -> Row:
     return row
 
 
-def check_model(model: Model, *, weights: bool) -> None:
-    """`weights` is false where files may end after their headers."""
+def check_configs(model: Model) -> None:
+    """All that can be told with no weights at hand."""
     for component in model.row.components:
-        if not model.folder(component).is_dir():
-            raise BadInput(f"{model.source} has no {component}/ folder. Download or copy the whole model.")
         if "quantization_config" in model.config(component):
             raise _quantised(f"The {component} of {model.source}", "its config has a quantization_config")
     for tokenizer in model.row.tokenizers:
         _check_vocabulary(model, tokenizer)
-    for component in model.row.networks:
-        _check_weights(model, component, complete=weights)
-    _check_variant(model)
     _check_channels(model)
+    if model.denoiser == "unet":
+        _check_objective(model)
 
 
-def check_unquantised(tensors: dict[str, TensorInfo], label: str) -> None:
+def check_model(model: Model) -> None:
+    check_configs(model)
+    for component in model.row.networks:
+        tensors = model.tensors(component)
+        check_unquantised(tensors, f"The {component} of {model.source}")
+        if not any(info.dtype in FLOATS for info in tensors.values()):
+            raise BadInput(f"{model.source} has no weights in {component}/. Download or copy the whole model.")
+        # What the common scripts leave behind when they save under ZeRO-3.
+        if empty := [name for name, info in tensors.items() if not info.numel]:
+            raise BadInput(f"In {model.source}, {component}.{empty[0]} is empty: the model was saved while sharded.")
+
+
+def check_unquantised(tensors: Mapping[str, TensorInfo], label: str) -> None:
     if narrow := {info.dtype for name, info in tensors.items() if info.itemsize == 1 and name.endswith("weight")}:
         raise _quantised(label, f"it holds {min(narrow)} weights")
 
@@ -81,24 +91,6 @@ def _check_vocabulary(model: Model, tokenizer: str) -> None:
         raise BadInput(f"{files[0]} {describe_impostor(start)}")
 
 
-def _check_weights(model: Model, component: str, *, complete: bool) -> None:
-    files = model.weight_files(component)
-    if not files or not model.tensors(component):
-        raise BadInput(f"{model.source} has no weights in {component}/. Download or copy the whole model.")
-    if len(files) < (count := layout.shard_count(files[0].name)):
-        raise BadInput(f"{model.source} has only {len(files)} of the {count} files of {component}/. Download the rest.")
-    if complete:
-        for file in files:
-            check_complete(file)
-    check_unquantised(model.tensors(component), f"The {component} of {model.source}")
-
-
-def _check_variant(model: Model) -> None:
-    found = {layout.variant_of(model.weight_files(component)[0].name) for component in model.row.networks}
-    if model.variant and model.variant not in found:
-        raise BadInput(f"{model.source} has no {model.variant} variant. Leave --variant out.")
-
-
 def _check_channels(model: Model) -> None:
     """Inpainting and control models are often saved under the plain pipeline's name, but take extra channels."""
     vae, denoiser = model.config("vae"), model.config(model.denoiser)
@@ -110,5 +102,15 @@ def _check_channels(model: Model) -> None:
             f"The {model.denoiser} of {model.source} takes {found} channels and its VAE makes {expected}: it is an "
             "inpainting, Fill or control model, or the VAE is another family's. Use a text-to-image model."
         )
-    if denoiser.get("time_cond_proj_dim"):
+
+
+def _check_objective(model: Model) -> None:
+    unet, scheduler = model.config("unet"), model.config("scheduler")
+    if unet.get("time_cond_proj_dim"):
         raise BadInput(f"{model.source} is a latent consistency model. Train the model that it was distilled from.")
+    if unet.get("class_embed_type") or unet.get("num_class_embeds"):
+        raise BadInput(f"The UNet of {model.source} is conditioned on more than text. Use a text-to-image model.")
+    if str(scheduler.get("_class_name")).startswith("EDM") or model.config("vae").get("latents_mean"):
+        raise BadInput(f"{model.source} is an EDM model, such as Playground 2.5 or CosXL. {SUPPORTED}")
+    if (prediction := scheduler.get("prediction_type", "epsilon")) not in ("epsilon", "v_prediction"):
+        raise BadInput(f"{model.source} predicts the {prediction}. Only epsilon and v_prediction can be trained.")

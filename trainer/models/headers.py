@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from ..errors import BadInput
 
@@ -41,6 +41,10 @@ class TensorInfo:
     @property
     def nbytes(self) -> int:
         return self.numel * self.itemsize
+
+    def rows(self, start: int, stop: int) -> Self:
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.itemsize
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytearray:
         """The bytes of the elements `[start, stop)`. Unlike a memory map, this leaves no pages charged to us."""

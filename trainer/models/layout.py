@@ -13,6 +13,9 @@ from ..errors import BadInput
 from .headers import LFS_POINTER, describe_impostor
 
 INDEX = "model_index.json"
+LORA_FILE = "pytorch_lora_weights.safetensors"
+FINGERPRINT = "_fingerprint"
+"""In the index of a copy that `fetch` made. diffusers ignores keys that begin with an underscore."""
 
 # Libraries disagree on whether the variant precedes or follows the number of a shard, or the word "index".
 WEIGHTS = re.compile(
@@ -54,7 +57,21 @@ def shard_count(name: str) -> int:
 
 def is_description(name: str) -> bool:
     """Whether a component's file is a config or a vocabulary, as opposed to weights, their index, or code."""
-    return name.endswith(SMALL_FILES) and ".index." not in name and not name.startswith(".")
+    return name.endswith(SMALL_FILES) and ".index." not in name and not name.rpartition("/")[2].startswith(".")
+
+
+def is_notice(name: str) -> bool:
+    """Whether a file at the top of a model is its card or its licence."""
+    return name == "README.md" or name.upper().startswith("LICENSE")
+
+
+def is_whole(names: list[str]) -> bool:
+    """Whether an optional component is there. People delete a safety checker's weights and leave its config."""
+    return bool(weight_files(names, None) if "config.json" in names else names)
+
+
+def weights_stem(library: str) -> str:
+    return "diffusion_pytorch_model" if library == "diffusers" else "model"
 
 
 def needed_files(names: Iterable[str], variant: str | None) -> list[str]:
@@ -92,7 +109,7 @@ def read_json(file: Path) -> dict[str, Any]:
 def listed_components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
     """The library and class of each component that a model_index.json names."""
     return {
-        name: (entry[0], entry[1])
+        name: (str(entry[0]), str(entry[1]))
         for name, entry in index.items()
-        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and all(entry)
+        if re.fullmatch(r"[a-z]\w*", name) and isinstance(entry, list) and len(entry) == 2 and all(entry)
     }

@@ -14,6 +14,18 @@ from .headers import FLOATS, TensorInfo, read_header
 FINGERPRINT_ELEMENTS = 256
 
 
+class InitialLora(BaseModel):
+    """The LoRA that a run starts from, rewritten at the run's rank and alpha under the trainer's names."""
+
+    model_config = ConfigDict(frozen=True)
+
+    file: Path
+    rank: int
+    alpha: float
+    layers: dict[str, tuple[str, ...]]
+    """For each component, the endings of the names of its adapted modules."""
+
+
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -22,6 +34,7 @@ class Model(BaseModel):
     """As the user named it."""
     family: str
     variant: str | None = None
+    lora: InitialLora | None = None
 
     @property
     def row(self) -> Row:
@@ -49,6 +62,23 @@ class Model(BaseModel):
 
     def folder(self, component: str) -> Path:
         return self.path / component
+
+    @property
+    def components(self) -> list[str]:
+        """The family's, and those optional ones, such as a safety checker, that are there as safetensors."""
+        return [
+            name
+            for name in layout.listed_components(self.index)
+            if name in self.row.components or layout.is_whole(layout.files_in(self.folder(name)))
+            if all(file.suffix == ".safetensors" for file in self.weight_files(name))
+        ]
+
+    @property
+    def portable_index(self) -> dict[str, Any]:
+        """The model_index.json for a copy of `components`."""
+        index = {key: value for key, value in self.index.items() if key not in ("_name_or_path", layout.FINGERPRINT)}
+        absent = layout.listed_components(index).keys() - set(self.components)
+        return index | {"_class_name": self.pipeline_class} | {name: [None, None] for name in absent}
 
     def config(self, component: str) -> dict[str, Any]:
         kind = component.partition("_")[0]
@@ -130,7 +160,15 @@ class Model(BaseModel):
             defaults["max_sequence_length"] = int(
                 min(length, self.config(row.tokenizers[-1]).get("model_max_length") or length)
             )
+        if self.lora:
+            defaults |= {"rank": self.lora.rank, "lora_alpha": self.lora.alpha}
+            defaults["lora_layers"] = ",".join(self.lora_modules(self.denoiser)) or defaults["lora_layers"]
+            defaults["train_text_encoder"] = any(map(self.lora_modules, self.text_encoders))
         return defaults
+
+    def lora_modules(self, component: str) -> list[str]:
+        """What the run must adapt in a component so as to keep all of the LoRA that it starts from."""
+        return list(self.lora.layers.get(component, ())) if self.lora else []
 
 
 def _side(size: int | list[int]) -> int:

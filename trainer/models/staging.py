@@ -1,15 +1,18 @@
 """Put a set of files into a folder, so that a reader finds the old set, none, or the whole new one."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import Failure
+from . import layout
 
 STAGE = ".partial-model"
+WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 @dataclass
@@ -20,36 +23,45 @@ class Stage:
 
 
 @contextmanager
-def staged(folder: Path, marker: str, *, replaces: tuple[str, ...] = ()) -> Iterator[Stage]:
-    """What is written into the stage takes the place of its namesakes in `folder`, and of those in `replaces`.
+def staged(folder: Path, marker: str) -> Iterator[Stage]:
+    """What is written into the stage takes the place of its namesakes in `folder`.
 
     The set counts only while its `marker` exists, so that file is the first to go and the last to come.
     """
-    scratch = folder / STAGE
-    stage = Stage(scratch / "new")
-    shutil.rmtree(scratch, ignore_errors=True)
+    stage = Stage(folder / STAGE)
+    shutil.rmtree(stage.folder, ignore_errors=True)
     try:
         stage.folder.mkdir(parents=True)
         yield stage
-        files = [file for file in stage.folder.rglob("*") if file.is_file()]
-        for file in files:
-            _sync(file)
-        stage.files = _marker_last([file.relative_to(stage.folder).as_posix() for file in files], marker)
-        entries = _marker_last([entry.name for entry in stage.folder.iterdir()], marker)
-        for name in [*reversed(entries), *replaces]:
-            if os.path.lexists(folder / name):
-                (folder / name).rename(scratch / f"old-{name}")
-        for name in entries:
-            (stage.folder / name).rename(folder / name)
+        files = [file.relative_to(stage.folder).as_posix() for file in stage.folder.rglob("*") if file.is_file()]
+        stage.files = sorted(files, key=lambda name: (name == marker, name))
+        for name in files:
+            _sync(stage.folder / name)
+        earlier = [f"{part}/{name}" for part in _components(files) for name in layout.files_in(folder / part)]
+        for name in [marker, *superseded(earlier, files)]:
+            (folder / name).unlink(missing_ok=True)
+        for name in stage.files:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (stage.folder / name).replace(folder / name)
         _sync(folder)
     except OSError as error:
         raise Failure(f"Could not write the model to {folder}: {error}. Check its free space and rights.") from error
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(stage.folder, ignore_errors=True)
 
 
-def _marker_last(names: list[str], marker: str) -> list[str]:
-    return sorted(names, key=lambda name: (name == marker, name))
+def superseded(earlier: Iterable[str], files: list[str]) -> list[str]:
+    """Weights of an earlier set that was sharded differently, which a loader might take for the new ones."""
+    components = _components(files)
+    return [
+        path
+        for path in set(earlier).difference(files)
+        if path.rpartition("/")[0] in components and WEIGHTS.fullmatch(path.rpartition("/")[2])
+    ]
+
+
+def _components(files: list[str]) -> set[str]:
+    return {name.rpartition("/")[0] for name in files} - {""}
 
 
 def _sync(path: Path) -> None:

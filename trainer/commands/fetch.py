@@ -1,0 +1,81 @@
+"""`dreamfleet fetch MODEL DEST`: put a model where nodes with no internet can read it."""
+
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from ..config import Parser
+from ..errors import BadInput
+from ..models import Model, layout
+from ..models.cache import cache_folder
+from ..models.opening import Opener
+from ..reporting.console import progress
+from ..storage import Store, is_remote, open_store
+from ..storage.scratch import human_size, require_space
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="dreamfleet fetch",
+        description="Copy just the files that training needs, as a plain diffusers model, to a folder or a bucket.",
+    )
+    parser.add_argument("model", metavar="MODEL", help="A Hub name, a folder, a single file or an s3:// URL.")
+    parser.add_argument("destination", metavar="DEST", help="The folder or s3:// URL to copy it to.")
+    parser.add_argument("--revision", help="The branch, tag or commit of a Hub model.")
+    parser.add_argument("--variant", help="Which weight files to take, such as fp16.")
+    parser.add_argument("--base_pipeline", help="For a single file: the model that supplies configs and tokenizers.")
+    parser.add_argument("--pretrained_vae_model_name_or_path", metavar="VAE", help="A VAE in place of the model's own.")
+    parser.add_argument("--work_dir", help="Scratch space, for converted files.")
+    arguments = parser.parse_args(argv)
+
+    store = open_store(arguments.destination)
+    present = _fingerprint_in(store)
+    model = Opener(cache_folder(arguments.work_dir), arguments.variant).open(
+        arguments.model,
+        revision=arguments.revision,
+        base_pipeline=arguments.base_pipeline,
+        vae=arguments.pretrained_vae_model_name_or_path,
+    )
+    if present == model.fingerprint():
+        log.info("%s holds this model already", store.url())
+        return 0
+    if present:
+        raise BadInput(f"{store.url()} holds another model. Remove it, or choose another DEST.")
+
+    files = _files(model)
+    for name in filter(layout.is_notice, store.list("README.md") | store.list("LICENSE")):
+        files.pop(name, None)
+    size = sum(file.stat().st_size for file in files.values())
+    if not is_remote(arguments.destination):
+        require_space(Path(store.url()), size, "the model", "DEST")
+    with progress("Copying", len(files), unit="file") as meter:
+        for name, file in files.items():
+            store.upload(name, file)
+            meter.advance()
+    # Last, since it is what makes the files a model.
+    store.write(
+        layout.INDEX, json.dumps(model.portable_index | {layout.FINGERPRINT: model.fingerprint()}, indent=2).encode()
+    )
+    log.info("Copied %s. Train with --pretrained_model_name_or_path %s", human_size(size), store.url())
+    return 0
+
+
+def _fingerprint_in(store: Store) -> str | None:
+    if layout.INDEX not in store.list(layout.INDEX):
+        return None
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(store.read(layout.INDEX))[layout.FINGERPRINT])
+    raise BadInput(f"{store.url()} holds a model already. Remove it, or choose another DEST.")
+
+
+def _files(model: Model) -> dict[str, Path]:
+    names = list(filter(layout.is_notice, layout.files_in(model.path)))
+    for component in model.components:
+        names += [
+            f"{component}/{name}"
+            for name in layout.needed_files(layout.files_in(model.folder(component)), model.variant)
+        ]
+    return {name: model.path / name for name in names}

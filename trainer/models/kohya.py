@@ -1,0 +1,52 @@
+"""kohya's LoRA format, which ComfyUI and A1111 read: flattened original names, and an alpha beside each layer."""
+
+from dataclasses import dataclass
+
+from . import naming
+from .model import Model
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer of the original model, which diffusers may have split in several."""
+
+    component: str
+    path: str
+    modules: tuple[str, ...]
+    """Diffusers' modules, as the base model's files name them, in the order in which their rows are stacked."""
+    shapes: tuple[tuple[int, ...], ...]
+    swapped: bool = False
+
+
+def layers(model: Model, component: str, scheme: naming.Scheme) -> list[Layer]:
+    tensors = model.tensors(component)
+    weights = [name for name, info in tensors.items() if name.endswith(".weight") and len(info.shape) > 1]
+    return [
+        Layer(
+            component,
+            path=key.removesuffix(".weight"),
+            modules=tuple(name.removesuffix(".weight") for name, _ in parts),
+            shapes=tuple(tensors[name].shape for name, _ in parts),
+            swapped=parts[0][1].swapped,
+        )
+        for key, parts in naming.originals(scheme, weights, model.config(component)).items()
+    ]
+
+
+def kohya_layers(model: Model) -> dict[str, Layer]:
+    """Every layer that a LoRA could adapt, by kohya's name for it."""
+    # kohya trains SD 1.x and 2.x on diffusers' UNet, and all later models in their original form.
+    schemes = {model.denoiser: naming.unchanged if model.family == "sd" else naming.DENOISERS[model.family]}
+    prefixes = {model.denoiser: "lora_unet"}
+    for number, encoder in enumerate(model.trainable_text_encoders, 1):
+        schemes[encoder] = naming.clip
+        prefixes[encoder] = "lora_te" if model.family == "sd" else f"lora_te{number}"
+    return {
+        flatten(f"{prefixes[component]}.{layer.path}"): layer
+        for component, scheme in schemes.items()
+        for layer in layers(model, component, scheme)
+    }
+
+
+def flatten(path: str) -> str:
+    return path.replace(".", "_")

@@ -1,0 +1,193 @@
+"""An existing LoRA, as the start of a run.
+
+Files differ in their names for layers, in which layers they fuse, and in rank and alpha from layer to layer. All
+become one file with the trainer's names and the run's one rank and alpha, which changes the model in the same way.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config import Settings
+from ..errors import BadInput
+from ..seeds import derive_seed
+from . import naming
+from .cache import make_once
+from .headers import FLOATS, TensorFile, TensorInfo, read_header
+from .kohya import Layer, flatten, kohya_layers, layers
+from .layout import LORA_FILE
+from .model import InitialLora, Model
+from .sources import locate
+
+Matrix = NDArray[np.float32]
+
+KEY = re.compile(r"(?P<layer>.+?)(?:\.alpha|[._]lora(?:_linear_layer)?[._](?P<half>A|B|down|up)(?:\.default)?\.weight)")
+ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Adds `scale * up @ down` to a module's weight."""
+
+    down: Matrix
+    up: Matrix
+    scale: float
+    shape: tuple[int, ...]
+    """Of the module's weight."""
+
+
+def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
+    source = locate(str(settings.pretrained_lora_name_or_path), cache_dir)
+    path = source.only_file("LoRA", usual=LORA_FILE)
+    tensors = source.tensors([path], weights=True)
+    adapters = read_adapters(tensors, model, source.label)
+
+    widest = max(len(adapter.down) for adapter in adapters.values())
+    rank = settings.rank if settings.given("rank") else widest
+    if rank < widest:
+        raise BadInput(f"{source.label} has rank {widest}, which does not fit in --rank {rank}. Leave --rank out.")
+    usual_scale = Counter(adapter.scale for adapter in adapters.values()).most_common(1)[0][0]
+    alpha = settings.lora_alpha or usual_scale * rank
+    _check_all_trained(settings, model, list(adapters), source.label)
+
+    def make(folder: Path) -> None:
+        _write(folder / LORA_FILE, adapters, rank, alpha, settings.seed)
+
+    recipe = (list(adapters), rank, alpha, settings.seed)
+    folder = make_once(cache_dir, recipe, [info.file for info in tensors.values()], make)
+    endings = {component: _endings(model, component, list(adapters)) for component in model.row.networks}
+    return InitialLora(file=folder / LORA_FILE, rank=rank, alpha=alpha, layers=endings)
+
+
+def read_adapters(tensors: dict[str, TensorInfo], model: Model, label: str) -> dict[str, Adapter]:
+    """The file's adapters, by `<component>.<module>`."""
+    known, stored = _known_layers(model), dict[str, dict[str, TensorInfo]]()
+    for key, info in tensors.items():
+        if not (match := KEY.fullmatch(key)):
+            raise BadInput(f"{label} is not a plain LoRA: it holds {key}. DoRA, LoHa and LoKr cannot be continued.")
+        stored.setdefault(match["layer"], {})[ROLES[match["half"]]] = info
+
+    configs = _peft_configs(tensors)
+    adapters = {}
+    for name, roles in stored.items():
+        # diffusers once kept adapters in attention processors, where `to_out.0` was `to_out`.
+        layer = known.get(flatten(name.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")))
+        if layer is None:
+            raise BadInput(f"{label} adapts {name}, which is not a layer that can be trained in {model.source}.")
+        if not {"down", "up"} <= roles.keys():
+            raise BadInput(f"{label} has only a part of the adapter for {name}. Download it again.")
+        down, up = _matrix(roles["down"], label), _matrix(roles["up"], label)
+        rows, columns = sum(shape[0] for shape in layer.shapes), math.prod(layer.shapes[0][1:])
+        if not len(down) or down.shape[1] != columns or up.shape != (rows, len(down)):
+            raise BadInput(f"In {label}, {name} does not fit {model.source}: the LoRA is for another model.")
+        alpha = _matrix(roles["alpha"], label).item() if "alpha" in roles else _peft_alpha(configs, layer, len(down))
+        adapters |= _split(layer, down, up, alpha / len(down))
+    if not adapters:
+        raise BadInput(f"{label} holds no LoRA.")
+    return adapters
+
+
+def _known_layers(model: Model) -> dict[str, Layer]:
+    """Layers under the names that kohya, OneTrainer, ai-toolkit, peft and diffusers give them, flattened."""
+    known = kohya_layers(model)
+    for name, layer in list(known.items()):
+        known[re.sub("^lora_te1?_", "lora_te_" if name.startswith("lora_te1") else "lora_te1_", name)] = layer
+        known[name.replace("lora_unet_", "diffusion_model_")] = layer
+    for layer in layers(model, model.denoiser, naming.unchanged):
+        for prefix in ("", f"{model.denoiser}.", f"lora_{model.denoiser}.", "base_model.model."):
+            known[flatten(prefix + layer.path)] = layer
+    for encoder in model.trainable_text_encoders:
+        for layer in layers(model, encoder, naming.clip):
+            for path in (layer.path, layer.path.removeprefix("text_model.")):
+                known[flatten(f"{encoder}.{path}")] = layer
+    return known
+
+
+def _matrix(info: TensorInfo, label: str) -> Matrix:
+    if info.dtype == "BF16":  # the upper half of an fp32
+        values = (np.frombuffer(info.read(), np.uint16).astype(np.uint32) << 16).view(np.float32)
+    elif info.dtype in FLOATS or info.dtype in ("I64", "I32"):
+        values = np.frombuffer(info.read(), f"{info.dtype[0].lower()}{info.itemsize}").astype(np.float32)
+    else:
+        raise BadInput(f"{label} is quantised ({info.dtype}). Use its fp32, fp16 or bf16 release.")
+    return values.reshape(math.prod(info.shape[:1]), math.prod(info.shape[1:]))
+
+
+def _peft_configs(tensors: dict[str, TensorInfo]) -> dict[str, Any]:
+    file = next((info.file for info in tensors.values()), Path())
+    metadata = read_header(file).metadata if file.suffix == ".safetensors" else {}
+    return dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
+
+
+def _peft_alpha(configs: dict[str, Any], layer: Layer, rank: int) -> float:
+    alpha = configs.get(f"{layer.component}.lora_alpha", rank)
+    for ending, special in (configs.get(f"{layer.component}.alpha_pattern") or {}).items():
+        if _matches(layer.modules[0], ending.lstrip("^")):
+            alpha = special
+    return float(alpha * (math.sqrt(rank) if configs.get(f"{layer.component}.use_rslora") else 1))
+
+
+def _split(layer: Layer, down: Matrix, up: Matrix, scale: float) -> dict[str, Adapter]:
+    """One adapter for each module of a fused layer. They share `down`, unless `up` gives each a block of its own."""
+    ups = np.split(
+        np.roll(up, len(up) // 2, axis=0) if layer.swapped else up, np.cumsum([s[0] for s in layer.shapes])[:-1]
+    )
+    downs = [down] * len(ups)
+    if len(down) % len(ups) == 0:
+        blocks = [np.hsplit(rows, len(ups))[part] for part, rows in enumerate(ups)]
+        if 0 < np.count_nonzero(up) == sum(map(np.count_nonzero, blocks)):
+            ups, downs = blocks, np.split(down, len(ups))
+    return {
+        f"{layer.component}.{module}": Adapter(own_down, own_up, scale, shape)
+        for module, shape, own_down, own_up in zip(layer.modules, layer.shapes, downs, ups, strict=True)
+        if own_down.any()
+    }
+
+
+def _write(path: Path, adapters: dict[str, Adapter], rank: int, alpha: float, seed: int) -> None:
+    entries = {}
+    for name, adapter in adapters.items():
+        rows, *inputs = adapter.shape
+        entries[f"{name}.lora_A.weight"] = ("F32", (rank, *inputs))
+        entries[f"{name}.lora_B.weight"] = ("F32", (rows, rank, *[1] * len(inputs[1:])))
+    file = TensorFile(path, entries)
+    for name, adapter in adapters.items():
+        # Added ranks start as in a new LoRA, random in A and zero in B: without effect, and able to learn.
+        added = rank - len(adapter.down)
+        fresh = np.random.default_rng(derive_seed(seed, "lora", name)).normal(
+            0, 1 / rank, (added, adapter.down.shape[1])
+        )
+        up = np.pad(adapter.up * (adapter.scale * rank / alpha), [(0, 0), (0, added)])
+        file.write(f"{name}.lora_A.weight", [np.vstack([adapter.down, fresh]).astype(np.float32).tobytes()])
+        file.write(f"{name}.lora_B.weight", [up.astype(np.float32).tobytes()])
+
+
+def _check_all_trained(settings: Settings, model: Model, names: list[str], label: str) -> None:
+    """An adapter that the run does not have would be missing from its export."""
+    for name in names:
+        component, _, module = name.partition(".")
+        if component != model.denoiser:
+            if settings.given("train_text_encoder") and not settings.train_text_encoder:
+                raise BadInput(f"{label} adapts the {component} too, so it needs --train_text_encoder.")
+        elif settings.lora_layers and not any(_matches(module, end.strip()) for end in settings.lora_layers.split(",")):
+            raise BadInput(f"{label} adapts {module}, which --lora_layers leaves out. Add it, or drop the flag.")
+
+
+def _endings(model: Model, component: str, names: list[str]) -> tuple[str, ...]:
+    """The shortest usual way to name just these modules: without their blocks' numbers, where that selects no more."""
+    modules = {name.partition(".")[2].removeprefix("text_model.") for name in names if name.startswith(f"{component}.")}
+    others = {name.removesuffix(".weight").removeprefix("text_model.") for name in model.tensors(component)} - modules
+    short = {module: re.sub(r".*(blocks|layers|attentions|resnets)\.\d+\.", "", module) for module in modules}
+    exact = {ending for ending in set(short.values()) if not any(_matches(other, ending) for other in others)}
+    return tuple(sorted({ending if ending in exact else module for module, ending in short.items()}))
+
+
+def _matches(module: str, ending: str) -> bool:
+    return f".{module}".endswith(f".{ending}")
