@@ -48,6 +48,18 @@ class Choice(NamedTuple):
 
 Choices = dict[str, Choice]
 
+# Each of these answers one question in several ways, so a higher source's answer replaces all of a lower one's.
+_ALTERNATIVES = (
+    {"instance_data_dir", "subjects", "dataset_name"},
+    {"max_train_steps", "num_train_epochs"},
+    {"validation_steps", "validation_epochs"},
+)
+
+
+def overlay(lower: Choices, higher: Choices) -> Choices:
+    replaced = {name for names in _ALTERNATIVES if names & higher.keys() for name in names}
+    return {name: choice for name, choice in lower.items() if name not in replaced} | higher
+
 
 def choose(choices: Choices, name: str, choice: Choice) -> None:
     """Add a choice among equals, where nothing says which of two should win."""

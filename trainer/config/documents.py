@@ -16,7 +16,7 @@ MAX_VALUES = 20_000
 
 
 def read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path, MAX_BYTES), str(path))
+    return parse_yaml(_read(path), str(path))
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def read_json(path: Path) -> Any:
             return [as_text(inner, depth + 1) for inner in value]
         return None if value is None else str(value).strip()
 
-    text = read_text(path, MAX_BYTES)
+    text = _read(path)
     if re.search(r"[“”]\s*:", text):
         raise BadInput(f"{path} has curly quotes. Use straight ones.")
     try:
@@ -63,6 +63,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     Scalars stay text, as they are in a flag, and each setting's type decides what they mean. YAML's own guesses would
     make `no` a boolean, `1e-4` a string and the revision `012345` an octal number.
     """
+    text = text.replace("\xa0", " ")  # what a web page's spaces become when they are copied
     if text.lstrip().startswith(("{", "[")):  # JSON is YAML, but for its tabs
         text = text.replace("\t", " ")
     try:
@@ -79,16 +80,23 @@ def parse_yaml(text: str, origin: str) -> Any:
     return documents[0] if documents else None
 
 
+def _read(path: Path) -> str:
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():  # more likely a failed copy or a wrong mount than a wish for every default
+        raise BadInput(f"{path} is empty. Copy it again, or leave it out.")
+    return text
+
+
 def _too_deep(origin: str) -> BadInput:
     return BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep, which is the limit. Is it the right file?")
 
 
 def _hint(text: str, number: int, error: yaml.MarkedYAMLError) -> str:
-    line = text.split("\n")[number:][:1] or [""]
-    if "\t" in line[0]:
+    line = "".join(text.split("\n")[number : number + 1])
+    if "\t" in line:
         return " YAML takes spaces, not tabs."
-    if "\xa0" in line[0]:
-        return " The line has a no-break space: type it again as an ordinary one."
+    if line.startswith("```"):
+        return " Remove the ``` lines that came with the copy."
     if "escape" in str(error.problem):
         return " Put text with backslashes in 'single quotes'."
     return " Write `name: value` lines, and put a value in quotes if it has a colon or begins with a bracket."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadInput
-from .choices import Choice, Choices, choose, validate
+from .choices import Choice, Choices, choose, overlay, validate
 from .documents import parse_yaml, read_mapping, read_yaml
 from .fields import SETTINGS
 from .flags import Parser, add_settings
@@ -45,11 +45,11 @@ def parse(
 ) -> tuple[Settings, argparse.Namespace]:
     """The settings, and the arguments that the command has declared on `parser`. Any source beats `defaults`."""
     flags, arguments = read_flags(argv, parser)
-    choices = translate(_from_variables(environ)) | translate(flags)
+    choices = overlay(translate(_from_variables(environ)), translate(flags))
     if config := choices.pop("config", None):
-        choices = translate(_from_file(Path(config.path()))) | choices
+        choices = overlay(translate(_from_file(Path(config.path()))), choices)
     lowest = {name: Choice(value, f"--{name}") for name, value in (defaults or {}).items()}
-    choices = lowest | with_foreign_configs(choices)
+    choices = overlay(lowest, with_foreign_configs(choices))
     return validate({name: _locate(name, choice) for name, choice in choices.items()}), arguments
 
 
@@ -111,7 +111,7 @@ def _from_file(path: Path) -> Choices:
         name = canonical(key.removeprefix("--"))
         if not _is_known(name):
             raise BadInput(f"{path}: there is no setting {key}.{suggest(name, [*SETTINGS, *FILES])}")
-        if value is not None:
+        if value not in (None, []):
             choose(choices, name, Choice(value, f"{key} in {path}", path.parent))
     return choices
 

@@ -67,13 +67,17 @@ def _match(table: Path, column: str | None, listing: Listing) -> Iterator[tuple[
     }
     folded = {fold(name): path for name, path in beside.items()}
     text = read_text(table, MAX_METADATA_BYTES)
-    rows = list(_csv_rows(text, table) if table.suffix.lower() == ".csv" else _json_rows(text, table))
+    is_csv = table.suffix.lower() == ".csv" and text.strip()
+    rows = list(_csv_rows(text, table) if is_csv else _json_rows(text, table))
     if not rows:
+        listing.skipped[table] = "it has no rows"
         return
     columns = list(dict.fromkeys(key for _, row in rows for key in row))
     file_column = _pick(_FILE_COLUMNS, columns, table, "Call the one that names the photos file_name.")
     wanted = (_heading(column),) if column else _CAPTION_COLUMNS
     caption_column = _pick(wanted, columns, table, "Name the one with captions in --caption_column.")
+    if not any(row.get(caption_column) for _, row in rows):
+        listing.skipped[table] = f"its column {caption_column} is empty"
     strays = []
     for line, row in rows:
         written = str(row.get(file_column) or "").strip()
@@ -150,4 +154,4 @@ def _find_header(lines: list[str], table: Path) -> tuple[int, str, list[str]]:
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise BadInput(f"{table} has two columns called {twice[0]}. Rename one.")
                 return number, delimiter, header
-    raise BadInput(f"{table} has no header. Begin it with the line: file_name,text")
+    raise BadInput(f"{table} has no header that names a file_name and a caption column. Begin it with: file_name,text")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -37,17 +38,20 @@ def dataset_folder(settings: Settings, cache_dir: Path) -> Path:
 
 
 def _download(name: str, config: str | None, cache_dir: Path) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
 
+    shared = Path(constants.HF_HUB_CACHE)
+    writable = os.access(next(folder for folder in (shared, *shared.parents) if os.access(folder, os.F_OK)), os.W_OK)
+    cache = shared if writable or constants.HF_HUB_OFFLINE else cache_dir / "hub"
     only = None if config in (None, "default") else [f"{config}/*"]
     try:
-        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=only, cache_dir=cache_dir / "hub"))
+        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=only, cache_dir=cache))
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise BadInput(
             f"--dataset_name {name} is neither a folder nor a dataset that you can read on the Hub. Check the name. "
             "If it is private or gated, set HF_TOKEN or run `hf auth login`."
         ) from None
-    except OSError as error:
+    except Exception as error:  # each version of huggingface_hub raises its own HTTP library's errors
         raise Failure(
             f"--dataset_name {name} is not a folder, and could not be fetched from the Hub ({type(error).__name__}). "
             "On nodes with no internet, copy it to a folder or a bucket."

@@ -45,7 +45,7 @@ _WORKER = "dreamfleet starts its own workers"
 _LOGS = "all output goes to the standard streams"
 _COMPILE = "blocks are compiled one by one, with static shapes"
 _NVME = "offloading to NVMe is not supported. Offload to cpu"
-_FILTER = "list the nodes to use in --hostfile, and choose GPUs with CUDA_VISIBLE_DEVICES"
+_FILTER = "list the nodes to use in --hostfile, and the GPUs in --gpu_ids"
 
 DIFFUSERS: dict[str, Fate] = {
     "concepts_list": Renamed("subjects"),
@@ -117,12 +117,10 @@ ACCELERATE: dict[str, Fate] = {
     "zero3_save_16bit_model": Ignored("whole weights are always exported, at --export_dtype"),
     "aws_access_key_id": Refused(f"{_SECRET}. Set AWS_ACCESS_KEY_ID"),
     "aws_secret_access_key": Refused(f"{_SECRET}. Set AWS_SECRET_ACCESS_KEY"),
-    "cpu": Refused("hide the GPUs instead, by setting CUDA_VISIBLE_DEVICES to nothing", switch=True),
     "deepspeed_exclusion_filter": Refused(_FILTER),
     "deepspeed_inclusion_filter": Refused(_FILTER),
     "deepspeed_moe_layer_cls_names": Refused("no supported model is a mixture of experts. Leave it out"),
     "env": Refused(_TPU),
-    "gpu_ids": Refused("choose GPUs with CUDA_VISIBLE_DEVICES", unless=("all",)),
     "max_restarts": Refused("restarting is the scheduler's job. On exit code 75, run the command again", unless=("0",)),
     "offload_optimizer_nvme_path": Refused(_NVME, unless=("none",)),
     "offload_param_nvme_path": Refused(_NVME, unless=("none",)),

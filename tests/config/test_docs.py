@@ -1,0 +1,115 @@
+"""The manual and the examples say only what the program takes."""
+
+import argparse
+import re
+import shlex
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from pydantic import TypeAdapter
+
+from tests.harness import job_for
+from trainer.cli import split_command
+from trainer.config import Parser, reference
+from trainer.config.fields import SETTINGS
+from trainer.config.foreign.translation import translate
+from trainer.config.sources import read_flags
+from trainer.photos import captions, decoding, folders
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    "sd-full": "sd",
+    "sd-8gb": "sd",
+    "sd-lora": "sd",
+    "two-subjects": "sd",
+    "sdxl-lora": "sdxl",
+    "sd3-lora": "sd3",
+    "flux-lora": "flux",
+    "flux-lora-prodigy": "flux",
+    "flux-full": "flux",
+    "flux2-klein-lora": "flux2",
+}
+
+
+def commands(page):
+    """The arguments of each command in the page's shell blocks: after `dreamfleet`, its image, or `entrypoint.py`."""
+    for block in re.findall(r"^ *```(?:bash|sh|shell|console)\n(.*?)^ *```", page.read_text(), re.S | re.M):
+        for line in block.replace("\\\n", " ").splitlines():
+            line = re.sub(r"\$\{[^}]*\}|\$\([^)]*\)|\$\w+", "1", line)
+            words = shlex.split(line, comments=True) if re.search(r"dreamfleet|entrypoint\.py", line) else []
+            starts = [
+                n for n, word in enumerate(words) if re.fullmatch(r"(.*/)?(dreamfleet(:\S+)?|entrypoint\.py)", word)
+            ]
+            if starts and not {"build", "tag", "push", "save", "kubectl", "cd", "clone", "pip"} & set(
+                words[: starts[-1]]
+            ):
+                arguments = words[starts[-1] + 1 :]
+                ends = [n for n, word in enumerate(arguments) if re.match(r"[|>&;]|2>", word)]
+                yield arguments[: min(ends, default=None)]
+
+
+class Parsed(BaseException):
+    """Ends a command as soon as it has understood its arguments."""
+
+
+def check_command(argv, monkeypatch):
+    command, arguments = split_command(argv)
+    if {"--help", "--version"} & set(arguments):
+        return
+    if command in ("train", "plan", "doctor", "demo"):
+        parser = Parser(prog=command)
+        if own := {"plan": "--json", "doctor": "--train"}.get(command):
+            parser.add_argument(own, action="store_true")
+        for name, choice in translate(read_flags(arguments, parser)[0]).items():
+            if name in SETTINGS and not SETTINGS[name].is_table:
+                TypeAdapter(SETTINGS[name].field.annotation).validate_python(SETTINGS[name].convert(choice.value))
+            elif name == "config" and choice.value.startswith("examples/"):
+                assert (ROOT / choice.value).exists()
+        return
+
+    def parse_and_leave(parser, argv):
+        argparse.ArgumentParser.parse_args(parser, argv)
+        raise Parsed
+
+    monkeypatch.setattr(Parser, "parse_args", parse_and_leave)
+    with pytest.raises(Parsed):
+        import_module(f"trainer.commands.{command}").main(arguments)
+
+
+@pytest.mark.parametrize(
+    "argv", [pytest.param(argv, id=f"{page.name}: {' '.join(argv)[:60]}") for page in PAGES for argv in commands(page)]
+)
+def test_every_command_in_the_manual_parses(argv, monkeypatch):
+    check_command(argv, monkeypatch)
+
+
+def test_commands_are_found_at_all():
+    assert ["plan", "--config", "examples/flux-lora.yaml", "--max_train_steps", "800"] in commands(
+        ROOT / "docs/settings.md"
+    )
+
+
+def test_the_settings_page_is_current():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == reference.render(), "run: python -m trainer.config.reference > docs/settings.md"
+
+
+def test_the_stated_limits_are_the_real_ones():
+    page = (ROOT / "docs/data.md").read_text()
+    sizes = [f"{limit // 2**20} MiB" for limit in (captions.MAX_CAPTION_BYTES, captions.MAX_METADATA_BYTES)]
+    assert all(f"| {limit} |" in page for limit in (f"{decoding.MAX_PIXELS:,}", f"{folders.MAX_FILES:,}", *sizes))
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_example_becomes_a_job(example, load, miniature, photos, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for subject in ("dog", "teapot"):
+        (tmp_path / "photos" / subject).symlink_to(photos)
+    model = miniature(EXAMPLES[example.stem])
+    settings = load(f"--config '{example}' --pretrained_model_name_or_path '{model}' --work_dir work", defaults={})
+    job = job_for(4, **settings.model_dump(exclude_unset=True) | {"resolution": 32})
+    assert job.settings.method == ("lora" if "lora" in example.stem else "full")
+    assert job.settings.max_train_steps == settings.max_train_steps
+    assert all(len(subject.photos) == 5 for subject in job.subjects)
