@@ -28,7 +28,10 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, note: str, series: Mapping[str, Series], last_step: int, *, noisy: bool = False) -> Chart | None:
+def chart(
+    title: str, note: str, series: Mapping[str, Series], last_step: int, *, noisy: bool = False, reach: float = 0.0
+) -> Chart | None:
+    """`reach` is the least span of the y axis, where a small change should look small."""
     arrays = {name: np.array(points, dtype=float) for name, points in series.items() if points}
     if not arrays:
         return None
@@ -36,7 +39,7 @@ def chart(title: str, note: str, series: Mapping[str, Series], last_step: int, *
     values = np.concatenate([points[:, 1] for points in fine.values()])
     # One spike, such as the step that compiles, must not flatten all the rest.
     top = min(values.max(), 1.5 * abs(np.quantile(values, 0.97))) if noisy else values.max()
-    levels = _ticks(float(values.min()), float(top), 3)
+    levels = _ticks(float(values.min()), float(max(top, values.min() + reach)), 3)
 
     def height(value: float) -> float:
         return round(100 * (1 - (min(value, levels[-1]) - levels[0]) / (levels[-1] - levels[0])), 2)

@@ -4,7 +4,6 @@ from base64 import b64encode
 from functools import cached_property
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -20,11 +19,12 @@ MOST_PHOTOS, MOST_STEPS, MOST_SEEDS = 12, 12, 4  # keep the page to a few megaby
 
 SCORES = {
     "subject_fidelity": ("Subject fidelity", "Likeness to the photos, by DINO. Higher is better."),
-    "prompt_fidelity": ("Prompt fidelity", "Likeness to the prompt, by CLIP. It falls with overfitting."),
-    "variety": ("Variety", "How much a prompt's pictures differ from each other."),
+    "prompt_fidelity": ("Prompt fidelity", "Likeness to the prompt, by CLIP. Overfitting lowers it."),
+    "variety": ("Variety", "How much one prompt's pictures differ."),
     "class_drift": ("Class drift", "Likeness of the plain class to the photos. It should stay level."),
     "fixed_noise_loss": ("Loss at fixed noise", "The same photos and noise each time, so steps compare."),
 }
+REACH = {"subject_fidelity": 0.2, "prompt_fidelity": 0.08, "variety": 0.2, "class_drift": 0.3}
 CURVES = (  # title, note, noisy, {line: column of metrics.jsonl}
     ("Loss", "Mostly shows which noise levels were drawn.", True, {"subject": "instance_loss", "class": "prior_loss"}),
     ("Gradient norm", "Before clipping.", True, {"": "grad_norm"}),
@@ -91,7 +91,7 @@ class Page:
 
     def _previews(self) -> dict[str, list[tuple[Preview, list[str]]]]:
         """For each prompt, its pictures at each of the steps on show."""
-        by_prompt: dict[str, list[Any]] = {}
+        by_prompt: dict[str, list[tuple[Preview, list[str]]]] = {}
         for preview in self._chosen_previews():
             for prompt, names in preview.pictures.items():
                 found = filter(None, map(self.history.find_thumbnail, names[:MOST_SEEDS]))
@@ -105,7 +105,10 @@ class Page:
         return [preview for index, preview in enumerate(previews) if index in spread or preview.step == best]
 
     def _score_charts(self, last_step: int) -> list[Chart]:
-        charts = (chart(title, note, {"": self._scores(name)}, last_step) for name, (title, note) in SCORES.items())
+        charts = (
+            chart(title, note, {"": self._scores(name)}, last_step, reach=REACH.get(name, 0.0))
+            for name, (title, note) in SCORES.items()
+        )
         return list(filter(None, charts))
 
     def _curves(self, last_step: int) -> list[Chart]:

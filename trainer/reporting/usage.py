@@ -7,6 +7,7 @@ from ..job import Job
 from ..storage import is_remote
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
+UNET_FAMILIES = ("sd", "sdxl")
 
 
 def output_location(job: Job) -> str:
@@ -44,7 +45,7 @@ def loading_code(job: Job, location: str) -> str:
         downloads.append(f"# First: {' '.join(command.splitlines())}")
         return folder
 
-    dtype = "torch.float16" if model.family in ("sd", "sdxl") else "torch.bfloat16"
+    dtype = "torch.float16" if model.family in UNET_FAMILIES else "torch.bfloat16"
     result = local(location, "result")
     if settings.method == "lora":
         base = local(model.source, "base")
@@ -57,10 +58,16 @@ def loading_code(job: Job, location: str) -> str:
         ]
     else:
         load = [f"pipe = {model.pipeline_class}.from_pretrained({result!r}, torch_dtype={dtype})"]
-    sampling = (
-        f"num_inference_steps={settings.num_inference_steps}, guidance_scale={settings.validation_guidance_scale}"
-    )
-    call = [f"prompt = {_prompt(job)!r}", f"pipe(prompt=prompt, {sampling}).images[0].save('picture.png')"]
+    sampling = {
+        "prompt": _prompt(job),
+        "width": settings.resolution,
+        "height": settings.resolution,
+        "num_inference_steps": settings.num_inference_steps,
+        "guidance_scale": settings.validation_guidance_scale,
+        "max_sequence_length": settings.max_sequence_length if model.family not in UNET_FAMILIES else None,
+    }
+    arguments = (f"    {name}={value!r}," for name, value in sampling.items() if value is not None)
+    call = ["pipe(", *arguments, ").images[0].save('picture.png')"]
     imports = ["import torch", f"from diffusers import {model.pipeline_class}", ""]
     return "\n".join([*downloads, *imports, *load, "pipe.to('cuda')", "", *call])
 

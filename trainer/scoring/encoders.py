@@ -13,6 +13,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel, AutoTokenizer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from ..photos import open_photo
+
+Picture = Image.Image | Path
 
 BATCH = 8
 FILES_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -23,12 +28,13 @@ class Encoder(ABC):
 
     def __init__(self, folder: Path) -> None:
         self.recipe = json.loads((folder / "preprocessor_config.json").read_text())
+        unset_hf_deepspeed_config()  # under ZeRO-3, transformers would wait for the other ranks to shard this model
         with torch.random.fork_rng(devices=[]):  # loading may draw numbers, which training must not notice
             self.model = AutoModel.from_pretrained(folder, dtype=torch.float32, **FILES_ONLY).eval()
 
     @torch.no_grad()
-    def pictures(self, pictures: Iterable[Image.Image]) -> Tensor:
-        pixels = (preprocess(picture, self.recipe) for picture in pictures)
+    def pictures(self, pictures: Iterable[Picture]) -> Tensor:
+        pixels = (preprocess(open_photo(each) if isinstance(each, Path) else each, self.recipe) for each in pictures)
         features = []
         while batch := list(islice(pixels, BATCH)):
             features.append(self._features(torch.stack(batch)))

@@ -1,5 +1,6 @@
 """Finding a scoring model. It is optional, so a Hub that is slow or out of reach gets only so long."""
 
+import errno
 import threading
 from concurrent.futures import Future
 from pathlib import Path
@@ -18,7 +19,8 @@ def find_model(name: str, files: tuple[str, ...], cache_dir: Path) -> Path:
         return local_copy(name, cache_dir)
     if (folder := Path(name).expanduser()).is_dir():
         return folder
-    for cache in (None, cache_dir / "hub"):
+    spare = cache_dir / "models" / "hub"  # for a read-only home
+    for cache in (None, spare):
         try:
             return _download(name, files, cache, threading.Event(), local_files_only=True)
         except OSError:
@@ -32,9 +34,9 @@ def find_model(name: str, files: tuple[str, ...], cache_dir: Path) -> Path:
             try:
                 result.set_result(_download(name, files, None, answered))
             except OSError as error:
-                if error.errno is None:
+                if error.errno not in (errno.EACCES, errno.EROFS):
                     raise
-                result.set_result(_download(name, files, cache_dir / "hub", answered))  # a read-only home
+                result.set_result(_download(name, files, spare, answered))
         except Exception as error:
             result.set_exception(error)
         answered.set()

@@ -9,24 +9,24 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self, TypeVar
 
-from PIL import Image
 from torch import Tensor
 
 from ..config import Settings
-from ..photos import Subject, open_photo
-from .encoders import Clip, Dino, Encoder
+from ..photos import Subject
+from .encoders import Clip, Dino, Encoder, Picture
 from .fetching import find_model
 
 log = logging.getLogger(__name__)
 
 MOST_PHOTOS = 32
+FILLER = {"a", "an", "the", "of", "in", "on", "with", "photo", "picture", "image", "style"}
 E = TypeVar("E", bound=Encoder)
 
 
 class Scorer:
     def __init__(self, subjects: Sequence[Subject], dino: Dino | None, clip: Clip | None) -> None:
         self.subjects, self.dino, self.clip = subjects, dino, clip
-        self._photos = [dino.pictures(map(open_photo, _some_photos(each))) for each in subjects] if dino else []
+        self._photos = [dino.pictures(_some_photos(each)) for each in subjects] if dino else []
 
     @classmethod
     def load(cls, settings: Settings, subjects: Sequence[Subject], cache_dir: Path) -> Self:
@@ -34,7 +34,7 @@ class Scorer:
         dino = _load(Dino, settings.dino_model, cache_dir, "--dino_model", "subject fidelity, variety or drift")
         return cls(subjects, dino, _load(Clip, settings.clip_model, cache_dir, "--clip_model", "prompt fidelity"))
 
-    def score(self, pictures: Mapping[str, Sequence[Image.Image]]) -> dict[str, float]:
+    def score(self, pictures: Mapping[str, Sequence[Picture]]) -> dict[str, float]:
         """Scores by prompt, averaged. A class prompt measures drift; an empty prompt stands for an unknown one."""
         found: dict[str, list[float]] = defaultdict(list)
         for prompt, row in pictures.items():
@@ -42,7 +42,7 @@ class Scorer:
                 found[name].append(score)
         return {name: fmean(scores) for name, scores in found.items()}
 
-    def _score_row(self, prompt: str, row: Sequence[Image.Image]) -> dict[str, float]:
+    def _score_row(self, prompt: str, row: Sequence[Picture]) -> dict[str, float]:
         of_class = [index for index, subject in enumerate(self.subjects) if subject.class_prompt == prompt]
         scores = {}
         if self.dino:
@@ -59,9 +59,9 @@ class Scorer:
         return {name: score for name, score in scores.items() if not math.isnan(score)}
 
     def _subject_of(self, prompt: str) -> int:
-        """The subject that has the most of its own words in the prompt: those that not all the subjects share."""
+        """The subject whose own prompt shares the most telling words with this one."""
         words = [_words(subject.prompt) for subject in self.subjects]
-        named = _words(prompt) - set.intersection(*words)
+        named = _words(prompt) - FILLER
         return max(range(len(words)), key=lambda index: len(named & words[index]))
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from ..checkpoints import Checkpoints
 from ..engine.world import World
 from ..job import Job
+from ..photos import epoch_length
 from ..reporting import Reporter
 from ..seeds import derive_seed
 from .sampling import Sampler
@@ -31,8 +32,7 @@ def preview_prompts(job: Job) -> list[str]:
 
 def preview_interval(job: Job) -> int:
     if epochs := job.settings.validation_epochs:
-        photos = sum(len(subject.photos) for subject in job.subjects)
-        return epochs * math.ceil(photos / job.global_batch_size)
+        return epochs * math.ceil(epoch_length(job.subjects, job.settings) / job.global_batch_size)
     return job.settings.validation_steps
 
 

@@ -69,6 +69,7 @@ class WandB:
         environment = {name: value for name, value in os.environ.items() if CLIENT_VARIABLES.fullmatch(name)}
         with (self._scratch / "client.log").open("w") as errors:
             self._client = subprocess.Popen(
+                # -P keeps this folder off the path, where this file would pass for the wandb package.
                 [sys.executable, "-P", str(Path(__file__).with_name("wandb_client.py"))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

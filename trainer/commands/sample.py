@@ -1,0 +1,176 @@
+"""`dreamfleet sample`: pictures from a finished run, by the stock pipeline, and scores for any pictures."""
+
+import json
+import re
+from argparse import ArgumentTypeError, Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from .. import photos, storage
+from ..config import Parser, Settings
+from ..errors import BadInput, Exit
+from ..models import open_model
+from ..photos.captions import read_captions
+from ..photos.folders import list_folder
+from ..photos.inspection import inspect_all
+from ..reporting.console import progress
+from ..reporting.usage import LORA_FILE
+from ..seeds import derive_seed
+from ..storage.record import read_record
+
+Files = dict[str, list[Path]]
+"""Pictures by their prompt."""
+
+OVERRIDES = {
+    "pretrained_model_name_or_path": "The base model of a LoRA, if it has moved.",
+    "instance_data_dir": "The photos to compare with, if they have moved.",
+    "dino_model": "The model that compares pictures with the photos.",
+    "clip_model": "The model that compares pictures with their prompts.",
+    "work_dir": "Scratch space for downloads.",
+}
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    scoring, folder = arguments.score is not None, arguments.score
+    if not arguments.prompt and not folder:
+        raise BadInput("Give --prompt to make pictures, or --score FOLDER to score pictures that you have.")
+    settings = _settings_of_run(arguments, must_be_finished=not folder)
+    _, cache_dir = storage.work_folders(settings)
+    subjects = photos.gather_subjects(settings, cache_dir) if scoring else ()
+
+    files = _find_pictures(folder, arguments.prompt, cache_dir) if folder else _generate(settings, arguments, cache_dir)
+    scores = _score(files, settings, subjects, cache_dir) if scoring else {}
+    if arguments.json:
+        print(json.dumps({"pictures": {text: list(map(str, row)) for text, row in files.items()}, "scores": scores}))
+    else:
+        made = [] if folder else [str(path) for row in files.values() for path in row]
+        print(*made, *(f"{name:<17} {score:.3f}" for name, score in scores.items()), sep="\n")
+    return Exit.FINISHED
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="dreamfleet sample", description="Make pictures with a finished run, or score pictures.")
+    add = parser.add_argument
+    add("output_dir", metavar="OUTPUT_DIR", help="The run's output: a folder or an s3:// URL.")
+    add("--prompt", action="append", default=[], help="What to draw. Repeat the flag for several.")
+    add("--num_images", type=_positive, default=4, metavar="N", help="Pictures for each prompt. Default: 4.")
+    add("--dest", type=_folder, default=Path("samples"), metavar="FOLDER", help="Where to put them. Default: samples.")
+    add("--seed", type=int, metavar="N", help="The first picture's seed; the rest count on. Default: the previews'.")
+    add("--width", type=_positive, metavar="PIXELS", help="Default: the run's resolution.")
+    add("--height", type=_positive, metavar="PIXELS", help="Default: the run's resolution.")
+    add("--num_inference_steps", type=_positive, metavar="N", help="Default: as for the run's previews.")
+    add("--guidance_scale", type=float, metavar="X", help="Default: as for the run's previews.")
+    add("--score", nargs="?", const="", metavar="FOLDER", help="Score the new pictures, or instead those in FOLDER.")
+    add("--json", action="store_true", help="Print the files and scores as JSON.")
+    for name, description in OVERRIDES.items():
+        add(f"--{name}", metavar="LOCATION", help=description)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _folder(text: str) -> Path:
+    if "://" in text:
+        raise ArgumentTypeError("must be a folder on this machine")
+    return Path(text).expanduser()
+
+
+def _settings_of_run(arguments: Namespace, *, must_be_finished: bool) -> Settings:
+    location = arguments.output_dir
+    record = read_record(storage.open_store(location))
+    if record is None:
+        raise BadInput(f"{location} is not the output of a run. Give what was its --output_dir.")
+    if must_be_finished and record.state != "finished":
+        raise BadInput(
+            f"The run in {location} is {record.state}, not finished. Its previews so far are in report.html."
+        )
+    values = {name: value for name, value in record.settings.items() if name in Settings.model_fields}
+    # The run's scratch space may have been on another machine, and its masks are not needed here.
+    values |= {"output_dir": location, "work_dir": None, "masked_loss": False, "mask_data_dir": None}
+    values |= {name: value for name in OVERRIDES if (value := getattr(arguments, name))}
+    if arguments.instance_data_dir:
+        values |= {"subjects": (), "instance_prompt": values["instance_prompt"] or "the subject"}
+    return Settings(**values)
+
+
+def _generate(settings: Settings, arguments: Namespace, cache_dir: Path) -> Files:
+    lora = settings.method == "lora"
+    export = {"pretrained_model_name_or_path": settings.output_dir, "variant": None, "revision": None}
+    model = open_model(settings if lora else settings.replace(**export), cache_dir)
+    width, height = arguments.width or settings.resolution, arguments.height or settings.resolution
+    if width % model.multiple or height % model.multiple or max(width, height) > (model.largest_side or float("inf")):
+        limit = f", up to {model.largest_side}" if model.largest_side else ""
+        raise BadInput(f"This model needs a --width and --height that are multiples of {model.multiple}{limit}.")
+    numbers = _free_numbers(arguments.dest)
+    adapter = _lora_file(settings.output_dir, cache_dir) if lora else None
+
+    from ..scoring.painter import Painter
+
+    painter = Painter(model, adapter, settings.max_sequence_length)
+    steps = arguments.num_inference_steps or settings.num_inference_steps
+    guidance = settings.validation_guidance_scale if arguments.guidance_scale is None else arguments.guidance_scale
+    seeds = [
+        derive_seed(settings.seed, "preview", index) if arguments.seed is None else (arguments.seed + index) % 2**63
+        for index in range(arguments.num_images)
+    ]
+    files: Files = {prompt: [] for prompt in arguments.prompt}
+    with progress("Sampling", len(files) * len(seeds), unit="picture") as meter:
+        for prompt, row in files.items():
+            slug = "-".join(re.findall("[a-z0-9]+", prompt.lower()))[:60].rstrip("-") or "picture"
+            for seed in seeds:
+                row.append(arguments.dest / f"{next(numbers):04}-{slug}.png")
+                painter.paint(prompt, seed, (width, height), steps, guidance).save(row[-1])
+                row[-1].with_suffix(".txt").write_text(f"{prompt}\n", "utf-8", "replace")  # for a later --score
+                meter.advance()
+    return files
+
+
+def _lora_file(output: str, cache_dir: Path) -> Path:
+    file = storage.local_copy(output, cache_dir, lambda key: key == LORA_FILE) / LORA_FILE
+    if not file.is_file():
+        raise BadInput(f"{output} has lost its {LORA_FILE}. `dreamfleet export` makes one from a checkpoint.")
+    return file
+
+
+def _free_numbers(folder: Path) -> Iterator[int]:
+    """Counts on from the pictures that are there, so that none is overwritten."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}. Choose another --dest.") from None
+    taken = (int(match[0]) for path in folder.iterdir() if (match := re.match(r"\d+(?=-)", path.name)))
+    return count(max(taken, default=0) + 1)
+
+
+def _find_pictures(location: str, prompts: list[str], cache_dir: Path) -> Files:
+    """Each picture's prompt is its caption, or else the one given."""
+    if len(prompts) > 1:
+        raise BadInput("--score FOLDER takes at most one --prompt. For several, give each picture a .txt caption.")
+    root = storage.local_copy(location, cache_dir)
+    if not root.is_dir() or not (listing := list_folder(root, list(root.rglob("thumbnails")))).pictures:
+        raise BadInput(f"There are no pictures in {location}. Give --score a folder of them.")
+    captions, problems = read_captions(listing, None)
+    if problems := [*problems, *inspect_all(listing.pictures, root, cache_dir)[1]]:
+        raise BadInput("\n".join(problems))
+    files: Files = defaultdict(list)
+    for path in listing.pictures:
+        files[captions.get(path) or "".join(prompts)].append(path)
+    return files
+
+
+def _score(files: Files, settings: Settings, subjects: tuple[photos.Subject, ...], cache_dir: Path) -> dict[str, float]:
+    from ..scoring import Scorer
+
+    scorer = Scorer.load(settings, subjects, cache_dir)
+    if not (scores := scorer.score(files)):
+        raise BadInput("There is no model to score these pictures with. Give --dino_model a folder or a Hub name.")
+    return scores
