@@ -4,7 +4,6 @@ import ipaddress
 import re
 from pathlib import Path
 
-from ..config.text import read_text
 from ..errors import BadInput
 from .placement import MAX_NODES
 
@@ -15,6 +14,8 @@ LARGEST_FILE = 4 << 20
 
 def read_hostfile(path: str) -> dict[str, int | None]:
     """Each host's slots, in the file's order. None where the file leaves that open."""
+    from ..config.text import read_text  # it brings pydantic, which must wait until the signal handlers stand
+
     hosts: dict[str, int | None] = {}
     for number, line in enumerate(read_text(Path(path).expanduser(), LARGEST_FILE).splitlines(), 1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0][:1000]).split():
