@@ -82,6 +82,13 @@ def test_a_truncated_photo_is_refused(folder, name):
         describe(path)
 
 
+def test_a_png_that_is_damaged_in_the_middle_is_refused(folder):
+    content = save(folder / "a.png").read_bytes()
+    (folder / "a.png").write_bytes(content[:100] + bytes(50) + content[150:])
+    with pytest.raises(BadInput, match="is damaged"):
+        describe(folder / "a.png")
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [16_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(folder, side):

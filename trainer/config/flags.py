@@ -32,7 +32,8 @@ class Parser(argparse.ArgumentParser):
     """Every command's parser: `--a-b` equals `--a_b`, and a mistake is a `BadInput` that offers the nearest name."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        options = {"allow_abbrev": False, "formatter_class": partial(_Formatter, max_help_position=38)} | options
+        options.setdefault("allow_abbrev", False)
+        options.setdefault("formatter_class", partial(_Formatter, max_help_position=38))
         super().__init__(*arguments, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:

@@ -19,9 +19,9 @@ CAPTIONS = {".txt", ".caption"}
 METADATA = {"metadata.jsonl", "metadata.csv"}
 _MASK = re.compile(r"(.+)(\.mask|-masklabel)")
 _LITTER = re.compile(
-    r"[.~].*|.*~|.*:zone\.identifier|.*\.(aae|xmp|lnk|tmp|bak|part|crdownload)|(eh)?thumbs(_vista)?\.db|desktop\.ini"
+    r"(\.|~\$).*|.*~|.*:zone\.identifier|.*\.(aae|xmp|lnk|tmp|bak|part|crdownload)|(eh)?thumbs(_vista)?\.db|desktop\.ini"
     r"|icon\r|__macosx|__pycache__|@eadir|@recycle|@recently-snapshot|#recycle|#snapshot|\$recycle\.bin"
-    r"|system volume information|lost\+found",
+    r"|system volume information|recycler|lost\+found",
     re.IGNORECASE | re.DOTALL,
 )
 _REASONS = {

@@ -1,4 +1,4 @@
-"""Prove that pictures decode to their last row, and remember it, so that the next run need not look again."""
+"""Prove that pictures are whole, and remember it, so that the next run need not look again."""
 
 import hashlib
 import json
@@ -8,10 +8,11 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
 from ..errors import BadInput
 from .decoding import opened
@@ -45,16 +46,32 @@ def describe(path: Path) -> Photo:
 
 def inspect(path: Path) -> Facts:
     with opened(path) as image:
-        size = image.size
-        scaled = image.format in ("JPEG", "MPO") and image.draft(None, (1, 1))  # reads every byte, in far less time
-        image.load()  # which turns TIFF and HEIF upright, and takes their orientation away
-        width, height = size if scaled else image.size
-        with suppress(Exception):  # a malformed EXIF block does not spoil the picture
-            if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
-                width, height = height, width
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return Facts(digest, width, height, image.has_transparency_data)
+        content = path.read_bytes()
+        width, height = image.size if image.format == "PNG" and _is_sound_upright_png(content) else _decode(image)
+        return Facts(hashlib.sha256(content).hexdigest(), width, height, image.has_transparency_data)
+
+
+def _is_sound_upright_png(content: bytes) -> bool:
+    """PNG carries checksums, which are far quicker to verify than its pixels are to inflate."""
+    if any(mark in content for mark in (b"eXIf", b"Raw profile type", b"XML:com.adobe.xmp")):  # may hold an orientation
+        return False
+    try:
+        Image.open(BytesIO(content), formats=["PNG"]).verify()
+    except (OSError, SyntaxError, IndexError):
+        return False
+    return True
+
+
+def _decode(image: Image.Image) -> tuple[int, int]:
+    """Read the picture to its end, and return its upright size."""
+    size = image.size
+    scaled = image.format in ("JPEG", "MPO") and image.draft(None, (1, 1))  # reads every byte, in far less time
+    image.load()  # which turns TIFF and HEIF upright, and takes their orientation away
+    width, height = size if scaled else image.size
+    with suppress(Exception):  # a malformed EXIF block does not spoil the picture
+        if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            return height, width
+    return width, height
 
 
 def inspect_all(paths: Sequence[Path], folder: Path, cache_dir: Path) -> tuple[dict[Path, Facts], list[str]]:

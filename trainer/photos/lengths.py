@@ -26,7 +26,11 @@ def warn_of_long_prompts(prompts: Sequence[str], folder: Path, max_sequence_leng
     room = limit - {"CLIP": 2, "T5": 1}.get(name, _CHAT_OPENING)
     # No token is shorter than a byte, but for T5's first. Most runs end here, with no vocabulary read.
     candidates = [prompt for prompt in prompts if len(prompt.encode()) >= room]
-    if not candidates or not (tokenizer := _load(folder, name)):
+    try:
+        tokenizer = _load(folder, name) if candidates else None
+    except Exception:  # the library raises nothing narrower. A damaged tokenizer is reported where it is needed.
+        return
+    if tokenizer is None:
         return
     encodings = tokenizer.encode_batch(candidates, add_special_tokens=False)
     lost = [

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from PIL import Image, ImageOps
 
@@ -40,6 +41,13 @@ def covering(photo: Photo, size: Size) -> Size:
     return round(photo.width * scale), round(photo.height * scale)
 
 
+@lru_cache(maxsize=8)
+def _shrunk(photo: Photo, size: Size, resampling: Image.Resampling) -> Image.Image:
+    """Decoding and shrinking a phone's photo takes longer than the VAE does, so its views share the work."""
+    image, scaled = open_photo(photo.path), covering(photo, size)
+    return image.resize(scaled, resampling) if scaled < image.size else image
+
+
 @dataclass(frozen=True)
 class View:
     photo: Photo
@@ -61,7 +69,7 @@ class View:
 
     @property
     def key(self) -> str:
-        """Changes with the pixels and the mask, and not with the name of a file."""
+        """Changes with the pixels and the mask, and not with the name of a file. A photo's views sort together."""
         identity = (
             self.photo.digest,
             self.photo.mask_digest,
@@ -71,14 +79,15 @@ class View:
             self.flip,
             self.interpolation,
         )
-        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        return self.photo.digest[:8] + hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
 
     @property
     def geometry(self) -> tuple[int, int, int, int, int, int]:
         return self.photo.height, self.photo.width, self.top, self.left, self.size[1], self.size[0]
 
     def pixels(self) -> Image.Image:
-        return self._cut(open_photo(self.photo.path), Image.Resampling[self.interpolation.upper()])
+        resampling = Image.Resampling[self.interpolation.upper()]
+        return self._cut(_shrunk(self.photo, self.size, resampling), resampling)
 
     def mask(self) -> Image.Image | None:
         if self.photo.mask is None:
