@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..storage import is_remote, local_copy
 
@@ -47,6 +47,8 @@ def find_model(name: str, files: tuple[str, ...], cache_dir: Path) -> Path:
         raise TimeoutError(f"the Hub did not answer within {ANSWER_SECONDS:.0f} s")
     try:
         return result.result(DOWNLOAD_SECONDS)
+    except LocalEntryNotFoundError:
+        raise OSError("it is not on this node, and the Hub cannot be reached or will not serve it") from None
     except TimeoutError:
         raise TimeoutError(f"its download took more than {DOWNLOAD_SECONDS:.0f} s") from None
 

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LAST_RESORT_SECONDS = 60.0  # the client keeps to shorter limits of its own
+LIMITS = {"answer": 3.0, "retry": 10.0, "init": 20.0, "finish": 10.0, "last_resort": 60.0}
+"""Seconds: for the server to answer, between tries, to start the run, to end it, and before the client is killed."""
 CLIENT_VARIABLES = re.compile(
     r"WANDB_.*|.*_PROXY|NETRC|SSL_CERT_.*|.*_CA_BUNDLE|PATH|HOME|USER|TMPDIR|XDG_.*|LANG|LC_.*|TZ|PYTHON.*|LD_LIBRARY_PATH",
     re.IGNORECASE,
@@ -70,7 +71,7 @@ class WandB:
         with (self._scratch / "client.log").open("w") as errors:
             self._client = subprocess.Popen(
                 # -P keeps this folder off the path, where this file would pass for the wandb package.
-                [sys.executable, "-P", str(Path(__file__).with_name("wandb_client.py"))],
+                [sys.executable, "-P", str(Path(__file__).with_name("wandb_client.py")), json.dumps(LIMITS)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -120,9 +121,9 @@ class WandB:
     def close(self, state: str) -> None:
         self._send("end", state=state)
         self._messages.put(None)
-        self._listener.join(LAST_RESORT_SECONDS)
+        self._listener.join(LIMITS["last_resort"])
         if self._listener.is_alive():
-            log.warning("W&B did not finish within %.0f s, and may lack the last steps.", LAST_RESORT_SECONDS)
+            log.warning("W&B did not finish within %.0f s, and may lack the last steps.", LIMITS["last_resort"])
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._client.pid, signal.SIGKILL)  # with it, the service that it started
         self._client.wait()

@@ -6,6 +6,7 @@ import signal
 import ssl
 import sys
 import threading
+import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -14,21 +15,21 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-ANSWER_SECONDS, INIT_SECONDS, FINISH_SECONDS, RETRY_SECONDS = 3, 20, 10, 10
 EXIT_CODES = {"finished": 0, "stopped": 75, "failed": 1}
 
 Message = dict[str, Any]
+Limits = dict[str, float]
 
 
-def main() -> None:
+def main(limits: Limits) -> None:
     # Schedulers signal every process of a job. This one ends when the worker says so, or has gone.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     messages: SimpleQueue[Message] = SimpleQueue()
     ended = threading.Event()
-    threading.Thread(target=receive, args=(messages, ended), daemon=True).start()
+    threading.Thread(target=receive, args=(messages, ended, limits), daemon=True).start()
 
-    run = start(messages.get(), ended)
+    run = start(messages.get(), ended, limits)
     while (message := messages.get())["kind"] != "end":
         try:
             record(run, message)
@@ -38,47 +39,50 @@ def main() -> None:
     say("done")
 
 
-def receive(messages: SimpleQueue[Message], ended: threading.Event) -> None:
+def receive(messages: SimpleQueue[Message], ended: threading.Event, limits: Limits) -> None:
     for line in sys.stdin:
         if line.endswith("\n"):
             messages.put(json.loads(line))
     messages.put({"kind": "end", "state": "failed"})  # counts only if the worker died before it sent its own
     ended.set()
+    time.sleep(limits["last_resort"])
+    os.killpg(os.getpid(), signal.SIGKILL)  # as the worker would have, were it alive
 
 
-def start(message: Message, ended: threading.Event) -> Any:
+def start(message: Message, ended: threading.Event, limits: Limits) -> Any:
     """Join the job's run. During an outage, messages wait; if it outlasts the attempt, they go to an offline run."""
     for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):  # the home folder may be read-only
         os.environ.setdefault(variable, message["folder"])
     import wandb
 
     chosen = wandb.setup().settings
-    if chosen.mode not in ("offline", "dryrun") and (chosen.mode == "disabled" or comes_up(chosen.base_url, ended)):
+    if chosen.mode == "disabled":
+        return init(message, chosen, limits)
+    if chosen.mode not in ("offline", "dryrun") and comes_up(chosen.base_url, ended, limits):
         try:
-            run = init(message, chosen)
-            if not run.disabled:
-                say("info", f"W&B run: {run.url}")
+            run = init(message, chosen, limits)
+            say("info", f"W&B run: {run.url}")
             return run
         except wandb.Error as error:
             say("warning", f"W&B did not start the run, so it is recorded offline: {error}")
-    run = init(message, chosen, mode="offline")
+    run = init(message, chosen, limits, mode="offline")
     keep(run)
     return run
 
 
-def comes_up(server: str, ended: threading.Event) -> bool:
-    if answers(server):
+def comes_up(server: str, ended: threading.Event, limits: Limits) -> bool:
+    if answers(server, limits["answer"]):
         return True
     say("warning", "W&B cannot be reached. Training goes on, and its figures are sent once W&B is back.")
-    while not ended.wait(RETRY_SECONDS):
-        if answers(server):
+    while not ended.wait(limits["retry"]):
+        if answers(server, limits["answer"]):
             return True
     return False
 
 
-def answers(server: str) -> bool:
+def answers(server: str, seconds: float) -> bool:
     try:
-        urllib.request.urlopen(f"{server}/healthz", timeout=ANSWER_SECONDS).close()
+        urllib.request.urlopen(f"{server}/healthz", timeout=seconds).close()
     except urllib.error.HTTPError as error:
         return error.code < 500
     except (OSError, HTTPException) as error:
@@ -86,12 +90,12 @@ def answers(server: str) -> bool:
     return True
 
 
-def init(message: Message, chosen: Any, mode: str | None = None) -> Any:
+def init(message: Message, chosen: Any, limits: Limits, mode: str | None = None) -> Any:
     import wandb
 
     settings = wandb.Settings(
-        init_timeout=INIT_SECONDS,
-        finish_timeout=FINISH_SECONDS,
+        init_timeout=limits["init"],
+        finish_timeout=limits["finish"],
         finish_timeout_raises=True,
         silent=True,
         # None of the command line, console, code, git remote or machine's details: any of them can hold a secret.
@@ -135,7 +139,7 @@ def finish(run: Any, state: str) -> None:
         run.finish(EXIT_CODES[state])
     except TimeoutError:
         if not run.offline:
-            say("warning", f"W&B did not take the end of the run within {FINISH_SECONDS} s.")
+            say("warning", "W&B did not take the end of the run in time.")
             keep(run)
 
 
@@ -151,4 +155,4 @@ def say(kind: str, text: str = "") -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(json.loads(sys.argv[1]))
