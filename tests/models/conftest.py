@@ -19,6 +19,8 @@ def hub(monkeypatch, tmp_path):
     with StandInHub() as hub:
         cache = str(tmp_path / "hub-cache")
         monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
         for name, value in {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hf")}.items():
             monkeypatch.setenv(name, value)
         for name, value in {

@@ -160,6 +160,9 @@ def test_the_command_exports_any_checkpoint(settings, copy_of, tmp_path, capsys)
     base.rename(tmp_path / "moved")
     assert run(output, "lost") == 2
     assert "--pretrained_model_name_or_path" in capsys.readouterr().err
+    shutil.copytree(tmp_path / "newest", base)
+    assert run(output, "lost") == 2
+    assert "has changed since it was trained" in capsys.readouterr().err
     moved = ("--pretrained_model_name_or_path", str(tmp_path / "moved"))
     assert run(output, "trained", "--weights", "trained", *moved) == 0
     assert run(output / "checkpoint-2", "early", "--export_single_file", *moved) == 0

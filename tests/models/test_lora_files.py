@@ -8,7 +8,6 @@ from tests.harness import train
 from tests.models.stock import add_lora, deltas, exported, opened, picture, pipeline, settings_for, usual_layers
 from trainer.errors import BadInput
 from trainer.export.weights import BaseWeights
-from trainer.models.headers import read_header
 
 NATIVE, KOHYA = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_kohya.safetensors"
 
@@ -34,9 +33,10 @@ def continued(miniature, tmp_path):
         changes["pretrained_lora_name_or_path"] = location
         model = opened(miniature(kind), tmp_path, **changes)
         settings = settings_for(miniature(kind), **changes).with_defaults(**model.defaults("lora"))
-        weights = {name: BaseWeights(model).tensor(name) for name in list(read_header(model.lora.file).tensors)[:1]}
-        assert all(settings.rank in value.shape for value in weights.values())
-        return settings, deltas(load_file(model.lora.file), settings.lora_alpha / settings.rank)
+        base = BaseWeights(model)
+        weights = {name: base.tensor(name) for name in load_file(model.lora.file)}
+        assert {len(value) for name, value in weights.items() if "lora_A" in name} == {settings.rank}
+        return settings, deltas(weights, settings.lora_alpha / settings.rank)
 
     return continued
 
@@ -86,14 +86,14 @@ def test_the_kohya_copy_changes_the_single_file_as_merging_would(kind, lora, min
     torch.testing.assert_close(kohya_deltas(tmp_path / "out" / KOHYA), expected)
 
 
-@pytest.mark.parametrize("file", ["", KOHYA])
 @pytest.mark.parametrize("kind", ["sd", "sdxl", "sd3", "flux", "flux2"])
-def test_a_run_starts_from_an_existing_lora(kind, file, lora, continued, miniature, tmp_path):
+def test_a_run_starts_from_an_existing_lora(kind, lora, continued, miniature, tmp_path):
     weights, _ = lora(kind)
-    settings, start = continued(kind, tmp_path / "out" / file)
-    assert (settings.method, settings.rank, settings.lora_alpha) == ("lora", 4, 16)
-    assert settings.train_text_encoder == (kind != "flux2")
-    torch.testing.assert_close(start, deltas(weights, 4))
+    for location in (tmp_path / "out", tmp_path / "out" / KOHYA):
+        settings, start = continued(kind, location)
+        assert (settings.method, settings.rank, settings.lora_alpha) == ("lora", 4, 16)
+        assert settings.train_text_encoder == (kind != "flux2")
+        torch.testing.assert_close(start, deltas(weights, 4))
 
     denoiser = opened(miniature(kind), tmp_path).denoiser
     selected = add_lora(pipeline(miniature(kind)), {denoiser: settings.lora_layers.split(",")})
@@ -130,7 +130,9 @@ def test_a_lora_that_would_not_be_kept_whole_is_refused(lora, continued, tmp_pat
     lora("sd")
     tensors = load_file(tmp_path / "out" / KOHYA)
     save_file(tensors | {"lora_unet_conv_in.dora_scale": torch.ones(1)}, tmp_path / "dora.safetensors")
+    save_file({key: value / 0 for key, value in tensors.items()}, tmp_path / "diverged.safetensors")
     for kind, location, changes, cause in [
+        ("sd", "diverged.safetensors", {}, "not finite"),
         ("sd", "out", {"rank": 2}, "has rank 4"),
         ("sd", "out", {"lora_layers": "to_q"}, "--lora_layers leaves out"),
         ("sd", "out", {"train_text_encoder": False}, "needs --train_text_encoder"),

@@ -9,14 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.models.stock import TRANSFORMER, UNET, assert_same, edit_json, opened, pipeline, settings_for, state, stored
-from trainer import miniatures
 from trainer.errors import BadInput
 from trainer.export.components import build_empty, load, load_pipeline
 from trainer.export.weights import BaseWeights
 from trainer.models import Model
 
 
-@pytest.mark.parametrize("kind", miniatures.KINDS)
+@pytest.mark.parametrize("kind", ["sd", "sdxl", "sd3", "flux", "flux2"])
 def test_streamed_networks_equal_the_stock_ones(kind, miniature, tmp_path):
     model, stock = opened(miniature(kind), tmp_path), pipeline(miniature(kind))
     assert Model.model_validate_json(model.model_dump_json()) == model
@@ -62,6 +61,9 @@ def test_sharded_variants_are_the_same_model(miniature, tmp_path):
     assert opened(tmp_path / "sharded", tmp_path, variant="bf16").dtype("transformer") == "BF16"
     with pytest.raises(BadInput, match=r"no fp16 variant \(it has: bf16\)"):
         opened(tmp_path / "sharded", tmp_path, variant="fp16")
+    next(sharded.path.glob("transformer/*index*")).unlink()
+    with pytest.raises(BadInput, match=r"no index\.json"):
+        opened(tmp_path / "sharded", tmp_path, variant="bf16")
     sharded.model_copy(update={"variant": "bf16"}).weight_files("transformer")[1].unlink()
     with pytest.raises(BadInput, match=r"only \d+ of the \d+ files of transformer"):
         opened(tmp_path / "sharded", tmp_path, variant="bf16")
@@ -111,6 +113,7 @@ DAMAGES = [
     ("sd", config("model_index.json", _class_name="KandinskyPipeline"), "Supported: Stable Diffusion 1"),
     ("sd", config("model_index.json", _class_name=["pipeline", "Mine"]), "never run"),
     ("sd", config("model_index.json", unet=["my_unet", "MyUNet"]), r"my_unet\.py.*never run"),
+    ("sd", config("vae/config.json", _class_name="AutoencoderTiny"), "not the family's autoencoder"),
     ("sd", config("unet/config.json", in_channels=9), "takes 9 channels"),
     ("sd", config("unet/config.json", time_cond_proj_dim=256), "latent consistency"),
     ("sd", config("scheduler/scheduler_config.json", prediction_type="sample"), "Only epsilon and v_prediction"),
@@ -172,11 +175,13 @@ def test_weights_that_do_not_match_their_config_are_refused(copy_of, tmp_path):
 
 
 def test_code_in_a_model_folder_never_runs(copy_of, tmp_path):
-    folder = copy_of("sd")
-    (folder / "text_encoder/mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    folder = copy_of("flux2")
+    (folder / "text_encoder/custom_generate").mkdir()
+    for name in ("mine.py", "custom_generate/generate.py"):
+        (folder / "text_encoder" / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     auto_map = {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}
     edit_json(folder / "text_encoder/config.json", auto_map=auto_map, attn_implementation="someone/kernel")
-    assert type(load(opened(folder, tmp_path), "text_encoder")).__name__ == "CLIPTextModel"
+    assert type(load(opened(folder, tmp_path), "text_encoder")).__name__ == "Qwen3ForCausalLM"
 
     edit_json(folder / "model_index.json", text_encoder=["transformers", "AutoModel"])
     with pytest.raises(BadInput, match="AutoModel"):

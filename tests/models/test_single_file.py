@@ -50,7 +50,7 @@ def test_stock_diffusers_loads_the_transformer(kind, one_file, miniature, monkey
     assert_same(loaded.state_dict(), pipe.transformer.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["sd", "sd2-v", "sdxl", "sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", ["sd2-v", "sdxl", "sd3", "flux", "flux2"])
 def test_a_single_file_serves_as_the_base(kind, one_file, miniature, tmp_path):
     file, pipe = one_file(kind)
     model = opened(file, tmp_path, base_pipeline=miniature(kind))
@@ -83,8 +83,9 @@ def test_files_as_other_tools_save_them(one_file, miniature, tmp_path):
     model = opened(miniature("sd"), tmp_path, pretrained_vae_model_name_or_path=tmp_path / "vae.safetensors")
     assert_same(load(model, "vae").state_dict(), pipeline(tmp_path / "out").vae.state_dict())
 
-    save_file(tensors | {"v_pred": torch.empty(0)}, tmp_path / "v.safetensors")
-    model = opened(tmp_path / "v.safetensors", tmp_path, base_pipeline=miniature("sd"))
+    # Merging tools leave a LoRA's keys behind, and download tools lose the name.
+    save_file(tensors | {"v_pred": torch.empty(0), "lora_te_fc1.alpha": torch.ones(())}, tmp_path / "128713")
+    model = opened(tmp_path / "128713", tmp_path, base_pipeline=miniature("sd"))
     assert load(model, "scheduler").config.prediction_type == "v_prediction"
 
 

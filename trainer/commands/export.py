@@ -10,6 +10,7 @@ from ..config import Parser, Settings
 from ..errors import BadInput
 from ..models import Model, open_model
 from ..models.cache import cache_folder
+from ..models.checks import check_settings
 from ..models.layout import INDEX, LORA_FILE
 from ..models.single_file import SINGLE_FILE
 from ..reporting.console import progress
@@ -40,8 +41,9 @@ def main(argv: list[str]) -> int:
     # What the run started from is in the checkpoint now, and how its base was named holds for that name only.
     forgotten = ["pretrained_lora_name_or_path", *(BASE_MODEL if "pretrained_model_name_or_path" in chosen else ())]
     settings = checkpoint.settings.replace(**dict.fromkeys(forgotten) | chosen)
+    check_settings(settings)
     cache_dir = cache_folder(chosen.get("work_dir"))
-    model = _base_model(settings, checkpoint, cache_dir)
+    model = _base_model(settings, checkpoint, cache_dir, named=any(name.startswith("pretrained") for name in chosen))
     if is_remote(destination):
         with tempfile.TemporaryDirectory(dir=cache_dir) as folder:
             for name in _write(settings, model, checkpoint, slot, Path(folder)):
@@ -68,7 +70,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _base_model(settings: Settings, checkpoint: "Checkpoint", cache_dir: Path) -> Model:
+def _base_model(settings: Settings, checkpoint: "Checkpoint", cache_dir: Path, *, named: bool) -> Model:
     try:
         # A LoRA takes only names and shapes from its base, which is then not downloaded.
         model = open_model(settings, cache_dir, weights=settings.method == "full")
@@ -78,6 +80,11 @@ def _base_model(settings: Settings, checkpoint: "Checkpoint", cache_dir: Path) -
     if model.family != identity["family"]:
         raise BadInput(f"The checkpoint is of a {identity['family']} model, and {model.source} is {model.family}.")
     if settings.method == "full" and model.fingerprint() != identity["weights"]:
+        if not named:
+            raise BadInput(
+                f"{model.source} has changed since it was trained. With --pretrained_model_name_or_path, name the "
+                "model whose frozen parts the export should have."
+            )
         log.warning("%s is not the model that was trained. The export takes its frozen parts from it.", model.source)
     return model
 

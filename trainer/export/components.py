@@ -83,7 +83,7 @@ def _text_config(model: Model, component: str) -> Any:
     return component_class(model, component).config_class.from_dict(values)
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     if parameter is None or parameter.is_meta:
         return None
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

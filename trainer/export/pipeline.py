@@ -21,15 +21,13 @@ SHARD_BYTES = 5 * 10**9
 def write_pipeline(
     settings: Settings, model: Model, shapes: Mapping[str, Shape], read: Callable[[str], Tensor], folder: Path
 ) -> None:
-    listed = layout.listed_components(model.index)
     base = {component: model.tensors(component) for component in model.components}
     trained = {name: _place(name, shape, base, model) for name, shape in shapes.items()}
 
     files = {}
     for component in base:
         _copy_descriptions(settings, model, component, folder / component)
-        stem = layout.weights_stem(listed[component][0])
-        files[component] = _lay_out(settings, base[component], folder / component, stem)
+        files[component] = _lay_out(settings, base[component], folder / component, model.weights_stem(component))
 
     # The trained tensors come first, because the other ranks wait for them and not for the rest.
     for name, (component, stored) in trained.items():

@@ -1,5 +1,6 @@
 """Write an export so that it appears whole or not at all."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .kohya import write_kohya
 from .lora import write_lora
 from .pipeline import write_pipeline
 
+log = logging.getLogger(__name__)
+
 
 def write(
     settings: Settings, model: Model, shapes: Mapping[str, Shape], read: Callable[[str], Tensor], folder: Path
@@ -24,7 +27,7 @@ def write(
     `read` is called once for each name, in the order of `shapes`. Returns the relative paths of the files. The last is
     the one that loaders look for first, so that an export without it is no export.
     """
-    with staged(folder, marker(settings)) as stage:
+    with staged(folder, LORA_FILE if settings.method == "lora" else INDEX) as stage:
         if settings.method == "lora":
             write_lora(settings, model, shapes, read, stage.folder)
             write_kohya(settings, model, stage.folder / LORA_FILE)
@@ -33,8 +36,6 @@ def write(
             if settings.export_single_file:
                 exported = Model(path=stage.folder, source=str(folder), family=model.family)
                 write_single_file(exported, stage.folder / SINGLE_FILE)
+    if settings.method == "full" and SINGLE_FILE not in stage.files and (folder / SINGLE_FILE).exists():
+        log.warning("%s is from an earlier export. --export_single_file would renew it.", folder / SINGLE_FILE)
     return stage.files
-
-
-def marker(settings: Settings) -> str:
-    return LORA_FILE if settings.method == "lora" else INDEX

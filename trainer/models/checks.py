@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..config import Settings
 from ..errors import BadInput
 from . import layout
 from .catalog import ROWS, Row, row_for
@@ -22,6 +23,13 @@ OTHER_TASKS = {
     "Depth": "a depth-conditioned model",
     "Redux": "an image adapter",
 }
+
+
+def check_settings(settings: Settings) -> None:
+    if settings.export_single_file and settings.method == "lora":
+        raise BadInput("--export_single_file is for full fine-tunes. A LoRA is one file anyway: leave the flag out.")
+    if settings.pretrained_lora_name_or_path and settings.method != "lora":
+        raise BadInput("--pretrained_lora_name_or_path continues a LoRA, so it cannot go with --method full.")
 
 
 def identify(index: dict[str, Any], source: str) -> Row:
@@ -94,7 +102,7 @@ def _check_vocabulary(model: Model, tokenizer: str) -> None:
 def _check_channels(model: Model) -> None:
     """Inpainting and control models are often saved under the plain pipeline's name, but take extra channels."""
     vae, denoiser = model.config("vae"), model.config(model.denoiser)
-    if "block_out_channels" not in vae:
+    if vae.get("_class_name") not in ("AutoencoderKL", "AutoencoderKLFlux2"):
         raise BadInput(f"The VAE of {model.source} is a {vae.get('_class_name')}, not the family's autoencoder.")
     expected = vae.get("latent_channels", 4) * model.row.packing**2
     if (found := denoiser.get("in_channels", expected)) != expected:

@@ -92,6 +92,12 @@ def read_header(file: Path) -> Header:
     return Header(tensors, metadata, max((info.offset + info.nbytes for info in tensors.values()), default=len(head)))
 
 
+def is_safetensors(file: Path) -> bool:
+    """Going by its content, since a download does not always keep its name."""
+    with file.open("rb") as stream:
+        return stream.read(9)[4:] == b"\0\0\0\0{"
+
+
 def read_head(stream: BinaryIO, label: str) -> bytes:
     """The length and the header, as they are stored."""
     length = stream.read(8)

@@ -1,5 +1,6 @@
 """Models on the Hugging Face Hub, kept in its standard cache, so that what other tools have downloaded is reused."""
 
+import errno
 import glob
 import logging
 import os
@@ -20,8 +21,9 @@ from .sources import Source, keep_head, names_in
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = 30
+TIMEOUT = 15
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
+FETCH = "For nodes without internet, copy the model with `dreamfleet fetch` on a machine that has it."
 
 
 class Hub(Source):
@@ -103,11 +105,11 @@ class Hub(Source):
         if not self._sizes:
             raise failure
         self.unreachable = failure
-        log.info("The Hub does not serve %s now, so the copy on this machine is used", self._repo)
+        log.debug("The Hub does not serve %s now, so the copy on this machine is used", self._repo)
 
 
 @contextmanager
-def explained(repo: str) -> Iterator[None]:
+def explained(repo: str, advice: str = FETCH) -> Iterator[None]:
     """Turn the Hub's refusals into their cause and fix."""
     try:
         yield
@@ -121,20 +123,18 @@ def explained(repo: str) -> Iterator[None]:
             f"{repo} is neither on this machine nor on the Hub. Check the name; if it is private, {LOG_IN}."
         ) from None
     except errors.OfflineModeIsEnabled:
-        raise BadInput(
-            f"{repo} is not (or not wholly) on this machine, and HF_HUB_OFFLINE is set. "
-            "Check the name, or copy the model with `dreamfleet fetch` from a machine that is online."
-        ) from None
+        raise BadInput(f"{repo} is not (or not wholly) on this machine, and HF_HUB_OFFLINE is set. {advice}") from None
     except Exception as error:  # which HTTP library raises depends on the version of huggingface_hub
-        causes = (error, error.__cause__)
-        if any(getattr(getattr(cause, "response", None), "status_code", 0) in (401, 403) for cause in causes):
+        responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+        status = next((response.status_code for response in responses if response is not None), None)
+        if status in (401, 403):
             raise BadInput(f"The Hub denies this token access to {repo}. With one that has it, {LOG_IN}.") from None
-        if isinstance(error, OSError) and error.filename:
-            raise Failure(f"Could not store {repo}: {error}. Set HF_HOME to a disk with room.") from error
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise Failure(f"There is no room for {repo}. Free some, or set HF_HOME to another disk.") from None
         # The error's text is left out, since it may quote a signed URL.
+        reason = f"status {status}" if status else type(error).__name__
         raise Failure(
-            f"The transfer of {repo} to or from {constants.ENDPOINT} failed ({type(error).__name__}). Try again. For "
-            "nodes without internet, copy the model with `dreamfleet fetch`."
+            f"Asking {constants.ENDPOINT} for {repo} failed ({reason}). Try again. {advice}".strip()
         ) from None
 
 

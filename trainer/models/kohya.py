@@ -21,6 +21,7 @@ class Layer:
 def layers(model: Model, component: str, scheme: naming.Scheme) -> list[Layer]:
     tensors = model.tensors(component)
     weights = [name for name, info in tensors.items() if name.endswith(".weight") and len(info.shape) > 1]
+    weights = [name for name in weights if "embeddings." not in name]
     return [
         Layer(
             component,

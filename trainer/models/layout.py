@@ -17,7 +17,7 @@ LORA_FILE = "pytorch_lora_weights.safetensors"
 FINGERPRINT = "_fingerprint"
 """In the index of a copy that `fetch` made. diffusers ignores keys that begin with an underscore."""
 
-# Libraries disagree on whether the variant precedes or follows the number of a shard, or the word "index".
+# Libraries disagree on whether the variant precedes or follows the number of a shard.
 WEIGHTS = re.compile(
     r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)"
     r"(?:\.(?P<early>\w+))?(?P<shard>-\d{5}-of-(?P<count>\d{5}))?(?:\.(?P<late>\w+))?"
@@ -57,7 +57,7 @@ def shard_count(name: str) -> int:
 
 def is_description(name: str) -> bool:
     """Whether a component's file is a config or a vocabulary, as opposed to weights, their index, or code."""
-    return name.endswith(SMALL_FILES) and ".index." not in name and not name.rpartition("/")[2].startswith(".")
+    return name.endswith(SMALL_FILES) and ".index." not in name and not name.startswith(".")
 
 
 def is_notice(name: str) -> bool:
@@ -70,20 +70,20 @@ def is_whole(names: list[str]) -> bool:
     return bool(weight_files(names, None) if "config.json" in names else names)
 
 
-def weights_stem(library: str) -> str:
-    return "diffusion_pytorch_model" if library == "diffusers" else "model"
+def shard_indexes(name: str) -> set[str]:
+    """The names that the index of a shard may have. Libraries have put the variant in three places."""
+    match = WEIGHTS.fullmatch(name)
+    if not match or not match["shard"]:
+        return set()
+    stem, suffix, tag = match["stem"], match["format"], f".{variant_of(name)}" if variant_of(name) else ""
+    return {f"{stem}.{suffix}.index{tag}.json", f"{stem}.{suffix}{tag}.index.json", f"{stem}{tag}.{suffix}.index.json"}
 
 
-def needed_files(names: Iterable[str], variant: str | None) -> list[str]:
+def needed_files(names: list[str], variant: str | None) -> list[str]:
     """Those of one component's files that it takes to load it."""
-    names = list(names)
     weights = weight_files(names, variant)
-    needed = [*filter(is_description, names), *weights]
-    if weights and (match := WEIGHTS.fullmatch(weights[0])) and match["shard"]:
-        tag = f".{variant_of(weights[0])}" if variant_of(weights[0]) else ""
-        stem, format_ = match["stem"], match["format"]
-        needed += {f"{stem}.{format_}.index{tag}.json", f"{stem}{tag}.{format_}.index.json"}.intersection(names)
-    return needed
+    indexes = shard_indexes(weights[0]).intersection(names) if weights else ()
+    return [*filter(is_description, names), *weights, *indexes]
 
 
 def files_in(folder: Path) -> list[str]:

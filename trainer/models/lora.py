@@ -20,7 +20,7 @@ from ..errors import BadInput
 from ..seeds import derive_seed
 from . import naming
 from .cache import make_once
-from .headers import FLOATS, TensorFile, TensorInfo, read_header
+from .headers import FLOATS, TensorFile, TensorInfo, is_safetensors, read_header
 from .kohya import Layer, flatten, kohya_layers, layers
 from .layout import LORA_FILE
 from .model import InitialLora, Model
@@ -47,7 +47,10 @@ def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
     source = locate(str(settings.pretrained_lora_name_or_path), cache_dir)
     path = source.only_file("LoRA", usual=LORA_FILE)
     tensors = source.tensors([path], weights=True)
-    adapters = read_adapters(tensors, model, source.label)
+    try:
+        adapters = read_adapters(tensors, model, source.label)
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"{source.label} is damaged: {error}. Download it again.") from None
 
     widest = max(len(adapter.down) for adapter in adapters.values())
     rank = settings.rank if settings.given("rank") else widest
@@ -75,7 +78,7 @@ def read_adapters(tensors: dict[str, TensorInfo], model: Model, label: str) -> d
         stored.setdefault(match["layer"], {})[ROLES[match["half"]]] = info
 
     configs = _peft_configs(tensors)
-    adapters = {}
+    adapters: dict[str, Adapter] = {}
     for name, roles in stored.items():
         # diffusers once kept adapters in attention processors, where `to_out.0` was `to_out`.
         layer = known.get(flatten(name.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")))
@@ -88,7 +91,7 @@ def read_adapters(tensors: dict[str, TensorInfo], model: Model, label: str) -> d
         if not len(down) or down.shape[1] != columns or up.shape != (rows, len(down)):
             raise BadInput(f"In {label}, {name} does not fit {model.source}: the LoRA is for another model.")
         alpha = _matrix(roles["alpha"], label).item() if "alpha" in roles else _peft_alpha(configs, layer, len(down))
-        adapters |= _split(layer, down, up, alpha / len(down))
+        adapters |= _split(layer, down, up, alpha / len(down) or 1.0)  # for kohya, 0 means unscaled
     if not adapters:
         raise BadInput(f"{label} holds no LoRA.")
     return adapters
@@ -117,12 +120,14 @@ def _matrix(info: TensorInfo, label: str) -> Matrix:
         values = np.frombuffer(info.read(), f"{info.dtype[0].lower()}{info.itemsize}").astype(np.float32)
     else:
         raise BadInput(f"{label} is quantised ({info.dtype}). Use its fp32, fp16 or bf16 release.")
+    if not np.isfinite(values).all():
+        raise BadInput(f"{label} holds values that are not finite: its training diverged. Use an earlier one.")
     return values.reshape(math.prod(info.shape[:1]), math.prod(info.shape[1:]))
 
 
 def _peft_configs(tensors: dict[str, TensorInfo]) -> dict[str, Any]:
     file = next((info.file for info in tensors.values()), Path())
-    metadata = read_header(file).metadata if file.suffix == ".safetensors" else {}
+    metadata = read_header(file).metadata if tensors and is_safetensors(file) else {}
     return dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
 
 

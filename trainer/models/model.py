@@ -80,10 +80,17 @@ class Model(BaseModel):
         absent = layout.listed_components(index).keys() - set(self.components)
         return index | {"_class_name": self.pipeline_class} | {name: [None, None] for name in absent}
 
-    def config(self, component: str) -> dict[str, Any]:
+    def config_file(self, component: str) -> Path:
         kind = component.partition("_")[0]
-        name = f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json"
-        return layout.read_json(self.folder(component) / name)
+        return self.folder(component) / (f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json")
+
+    def config(self, component: str) -> dict[str, Any]:
+        return layout.read_json(self.config_file(component))
+
+    def weights_stem(self, component: str) -> str:
+        """How the component's library begins the names of its weight files."""
+        library, _ = layout.listed_components(self.index)[component]
+        return "diffusion_pytorch_model" if library == "diffusers" else "model"
 
     def weight_files(self, component: str) -> list[Path]:
         folder = self.folder(component)

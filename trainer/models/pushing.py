@@ -37,7 +37,7 @@ def check_push(settings: Settings) -> None:
     if not huggingface_hub.get_token():
         raise BadInput(f"--push_to_hub needs a token that can write: {LOG_IN}.")
     api = huggingface_hub.HfApi()
-    with explained(repo):
+    with explained(repo, "Or train without --push_to_hub."):
         account = api.whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise BadInput(
@@ -56,11 +56,11 @@ def push(settings: Settings, folder: Path, exported: list[str]) -> None:
 
     files = [*exported, *_card_and_pictures(folder)]
     api = huggingface_hub.HfApi()
-    with explained(repository(settings)):
+    with explained(repository(settings), "The same command repeats the upload, and not the training."):
         # The weights have learnt someone's photos, so publishing them is a step for their owner to take.
         url = api.create_repo(repository(settings), private=True, exist_ok=True)
         earlier = [file.rfilename for file in api.model_info(url.repo_id).siblings or ()]
-        changes = [
+        changes: list[huggingface_hub.CommitOperation] = [
             *(huggingface_hub.CommitOperationDelete(name) for name in superseded(earlier, exported)),
             *(huggingface_hub.CommitOperationAdd(name, folder / name) for name in files),
         ]

@@ -68,9 +68,9 @@ def check_kind(tensors: Tensors, label: str) -> None:
     """Refuse what is no text-to-image model, before anything is downloaded for it."""
     denoiser = _denoiser(tensors)
     entry = denoiser.get("input_blocks.0.0.weight")
-    if any("lora_" in key or ".lora." in key for key in tensors):
+    if any("lora_" in key or ".lora." in key for key in denoiser):
         raise BadInput(f"{label} is a LoRA. Name its base model here, and it as --pretrained_lora_name_or_path.")
-    if any("controlnet_" in key or "input_hint_block" in key for key in tensors):
+    if any("controlnet_" in key or "input_hint_block" in key for key in denoiser):
         raise BadInput(f"{label} is a ControlNet, which cannot be trained here. Use a text-to-image model.")
     if (entry and entry.shape[1] != 4) or ("vector_in.in_layer.weight" in denoiser and _width(denoiser, "img_in") > 64):
         raise BadInput(f"{label} is an inpainting, Fill or control model. Use a text-to-image model.")
@@ -97,14 +97,15 @@ def usual_pipeline(tensors: Tensors, label: str) -> str:
 
 def scheduler_changes(tensors: Tensors) -> dict[str, Any]:
     """By convention, empty tensors with these names mark a UNet that was tuned for another objective."""
-    marks = {"v_pred": {"prediction_type": "v_prediction"}, "ztsnr": {"rescale_betas_zero_snr": True}}
+    marks: dict[str, Config] = {
+        "v_pred": {"prediction_type": "v_prediction"},
+        "ztsnr": {"rescale_betas_zero_snr": True},
+    }
     return {key: value for mark, changes in marks.items() if mark in tensors for key, value in changes.items()}
 
 
-def extract(
-    tensors: Tensors, section: Section, wanted: Tensors, config: Config, label: str
-) -> dict[str, Patchwork] | None:
-    """A component's tensors under diffusers' names, in the shapes of `wanted`. None if the file has none of them."""
+def extract(tensors: Tensors, section: Section, wanted: Tensors, config: Config, label: str) -> dict[str, Patchwork]:
+    """A component's tensors under diffusers' names, in the shapes of `wanted`. Empty if the file has none of them."""
     names = [name for name in wanted if not name.endswith(DERIVED)]
     if "" in section.prefixes and all(name in tensors for name in names):
         section = Section(("",), naming.unchanged)
@@ -112,7 +113,7 @@ def extract(
     prefix = max(section.prefixes, key=lambda prefix: sum(_find(tensors, prefix + key) is not None for key in groups))
     found = {key: info for key in groups if (info := _find(tensors, prefix + key))}
     if not found:
-        return None
+        return {}
     check_unquantised(found, label)
 
     extracted = {}
@@ -132,8 +133,10 @@ def extract(
     return extracted
 
 
-def check_nothing_left(tensors: Tensors, extracted: Mapping[str, Patchwork], label: str) -> None:
-    """A denoiser with more layers than the pipeline's would otherwise load, without them."""
+def check_denoiser(tensors: Tensors, extracted: Mapping[str, Patchwork], label: str) -> None:
+    """One with more layers than the pipeline's would otherwise load, without them."""
+    if not extracted:
+        raise BadInput(f"{label} holds no such denoiser.")
     used = {piece.offset for made in extracted.values() for piece in made.pieces}
     if left := [key for key, info in _denoiser(tensors).items() if key.endswith(".weight") and info.offset not in used]:
         raise BadInput(f"{label} has {left[0]}, for which there is no place.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from .. import storage
 from ..errors import BadInput, Failure
 from ..storage.folder import replacing
-from .headers import LARGEST_HEADER, TensorInfo, check_complete, read_head, read_header
+from .headers import LARGEST_HEADER, TensorInfo, check_complete, is_safetensors, read_head, read_header
 from .pickles import read_pickle
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth", ".gguf")
@@ -47,7 +47,7 @@ class Source(ABC):
         """What these files hold. Without `weights`, the values may be absent."""
         tensors: dict[str, TensorInfo] = {}
         for path in paths:
-            if not path.lower().endswith((".safetensors", ".sft", ".gguf")):
+            if not path.endswith(".safetensors") and not is_safetensors(self.fetch(paths) / path):
                 tensors |= read_pickle(self.fetch(paths) / path)
                 continue
             file = self.fetch(paths) / path if weights else self.fetch_head(path)
