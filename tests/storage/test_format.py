@@ -116,9 +116,7 @@ def test_the_copy_waits_for_the_disk_only_when_its_memory_is_spent(tmp_path, mon
     monkeypatch.setattr(writer, "LEAST_MEMORY", 0)
     values, disk, held = torch.arange(32 * 1024.0), threading.Event(), set()
     file = tmp_path / "shard-00000-00000000.safetensors"
-    shard_writer = writer.ShardWriter(
-        file, [Shard("w", "weight", values.shape, 0, values)], buffers * 4096
-    )
+    shard_writer = writer.ShardWriter(file, [Shard("w", "weight", values.shape, 0, values)], buffers * 4096)
     write = shard_writer._write
     monkeypatch.setattr(shard_writer, "_write", lambda *a: (disk.wait(), held.add(a[1].ctypes.data), write(*a))[-1])
 

@@ -71,6 +71,9 @@ def notices(manifest: Manifest, job: Job, tensors: Tensors) -> Iterator[str]:
     """What differs from the job that saved the checkpoint, and is accepted."""
     for change in recipe_changes(manifest.settings, job).values():
         yield f"{change}; the run goes on with the new value."
+    start = job.settings.pretrained_lora_name_or_path
+    if start and start != manifest.settings.get("pretrained_lora_name_or_path"):
+        yield f"The checkpoint's weights go on, not those of {start}. To start from that, choose another --output_dir."
     if manifest.step > job.settings.max_train_steps:
         yield f"The run is already past --max_train_steps, so step {manifest.step} is exported as it is."
     if manifest.photos != photos_digest(job):

@@ -129,7 +129,7 @@ def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record |
 
 def _is_finished(record: Record, job: "Job") -> bool:
     ours = job.settings.model_dump(mode="json")
-    deciding = [name for name in ours if name.startswith("export_")]
+    deciding = [name for name in ours if name.startswith("export_")] + ["push_to_hub", "hub_model_id"]
     if job.settings.resume_from_checkpoint != "latest":
         deciding += ["resume_from_checkpoint", *recipe_changes(record.settings, job).keys() - {"max_train_steps"}]
     unchanged = all(record.settings.get(name, ours[name]) == ours[name] for name in deciding)
