@@ -13,6 +13,7 @@ from PIL import Image
 
 from trainer.reporting import contact_sheet
 from trainer.reporting.charts import chart
+from trainer.reporting.usage import loading_code
 
 from .acting import attempt, show, take_steps
 
@@ -126,3 +127,11 @@ def test_a_contact_sheet_enlarges_small_pictures_without_blur():
     picture.putpixel((16, 16), (255, 0, 0))
     sheet = contact_sheet({"long " * 99: [picture] * 3, "none": [], "wide": [Image.new("L", (900, 300))]})
     assert {colour: count for count, colour in sheet.getcolors(2**24)}[255, 0, 0] == 3 * 5 * 5
+
+
+def test_what_diffusers_cannot_load_in_place_is_fetched_first(paper_job):
+    job = paper_job(source="s3://models/my flux", rank=4, base_pipeline="maker/base")
+    result, base, *code = loading_code(job, "s3://runs/toy").splitlines()
+    assert result == "# First: aws s3 sync s3://runs/toy result --exclude 'checkpoint-*'"
+    assert base == "# First: dreamfleet fetch 's3://models/my flux' base --base_pipeline=maker/base"
+    assert not any("s3://" in line for line in code)

@@ -13,11 +13,12 @@ from .. import photos, storage
 from ..config import Parser, Settings
 from ..errors import BadInput, Exit
 from ..models import open_model
+from ..models.layout import LORA_FILE
 from ..photos.captions import read_captions
 from ..photos.folders import list_folder
 from ..photos.inspection import inspect_all
 from ..reporting.console import progress
-from ..reporting.usage import LORA_FILE
+from ..reporting.usage import MODEL_CHOICES
 from ..seeds import derive_seed
 from ..storage.record import read_record
 
@@ -31,6 +32,8 @@ OVERRIDES = {
     "clip_model": "The model that compares pictures with their prompts.",
     "work_dir": "Scratch space for downloads.",
 }
+OF_TRAINING_ONLY = ("work_dir", "mask_data_dir", "pretrained_lora_name_or_path")
+"""Locations that a sample can do without, and that may be gone by now."""
 
 
 def main(argv: list[str]) -> int:
@@ -93,8 +96,7 @@ def _settings_of_run(arguments: Namespace, *, must_be_finished: bool) -> Setting
             f"The run in {location} is {record.state}, not finished. Its previews so far are in report.html."
         )
     values = {name: value for name, value in record.settings.items() if name in Settings.model_fields}
-    # The run's scratch space may have been on another machine, and its masks are not needed here.
-    values |= {"output_dir": location, "work_dir": None, "masked_loss": False, "mask_data_dir": None}
+    values |= dict.fromkeys(OF_TRAINING_ONLY) | {"output_dir": location, "masked_loss": False, "push_to_hub": False}
     values |= {name: value for name in OVERRIDES if (value := getattr(arguments, name))}
     if arguments.instance_data_dir:
         values |= {"subjects": (), "instance_prompt": values["instance_prompt"] or "the subject"}
@@ -103,7 +105,7 @@ def _settings_of_run(arguments: Namespace, *, must_be_finished: bool) -> Setting
 
 def _generate(settings: Settings, arguments: Namespace, cache_dir: Path) -> Files:
     lora = settings.method == "lora"
-    export = {"pretrained_model_name_or_path": settings.output_dir, "variant": None, "revision": None}
+    export = dict.fromkeys(MODEL_CHOICES) | {"pretrained_model_name_or_path": settings.output_dir}
     model = open_model(settings if lora else settings.replace(**export), cache_dir)
     width, height = arguments.width or settings.resolution, arguments.height or settings.resolution
     if width % model.multiple or height % model.multiple or max(width, height) > (model.largest_side or float("inf")):

@@ -4,9 +4,10 @@ import shlex
 from pathlib import Path
 
 from ..job import Job
+from ..models.layout import LORA_FILE
 from ..storage import is_remote
 
-LORA_FILE = "pytorch_lora_weights.safetensors"
+MODEL_CHOICES = {"revision", "variant", "base_pipeline", "pretrained_vae_model_name_or_path"}
 UNET_FAMILIES = ("sd", "sdxl")
 
 
@@ -36,28 +37,24 @@ def sample_command(job: Job) -> str:
 def loading_code(job: Job, location: str) -> str:
     """Stock diffusers code that makes a picture with the export at `location`."""
     settings, model = job.settings, job.model
-    downloads: list[str] = []
-
-    def local(source: str, folder: str) -> str:
-        if not is_remote(source):
-            return source
-        command = shlex.join(["aws", "s3", "sync", source, folder, "--exclude", "checkpoint-*"])
-        downloads.append(f"# First: {' '.join(command.splitlines())}")
-        return folder
+    first = []
+    if is_remote(location):
+        first.append(["aws", "s3", "sync", location, "result", "--exclude", "checkpoint-*"])
+        location = "result"
+    source, options = location, {}
+    if settings.method == "lora":
+        source, options = model.source, {"revision": settings.revision, "variant": model.variant}
+        if "://" in source or model.folder(model.denoiser).is_symlink():  # put together by us
+            chosen = settings.model_dump(include=MODEL_CHOICES, exclude_none=True)
+            first.append(["dreamfleet", "fetch", source, "base", *(f"--{key}={text}" for key, text in chosen.items())])
+            source, options = "base", {"variant": model.variant}
+    downloads = [f"# First: {' '.join(shlex.join(command).splitlines())}" for command in first]
 
     dtype = "torch.float16" if model.family in UNET_FAMILIES else "torch.bfloat16"
-    result = local(location, "result")
+    keywords = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+    load = [f"pipe = {model.pipeline_class}.from_pretrained({source!r}{keywords}, dtype={dtype})"]
     if settings.method == "lora":
-        base = local(model.source, "base")
-        loader = "from_single_file" if base.endswith(".safetensors") else "from_pretrained"
-        choices = {"revision": settings.revision, "variant": model.variant}
-        options = "".join(f", {name}={value!r}" for name, value in choices.items() if value)
-        load = [
-            f"pipe = {model.pipeline_class}.{loader}({base!r}{options}, torch_dtype={dtype})",
-            f"pipe.load_lora_weights({result!r}, weight_name={LORA_FILE!r})",
-        ]
-    else:
-        load = [f"pipe = {model.pipeline_class}.from_pretrained({result!r}, torch_dtype={dtype})"]
+        load.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILE!r})")
     sampling = {
         "prompt": _prompt(job),
         "width": settings.resolution,

@@ -1,0 +1,110 @@
+"""Previews and `sample`, on real runs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.harness import master_weights, train
+from trainer.cli import main
+from trainer.training.previews import preview_interval
+
+PROMPT = "sks toy on a hill"
+
+
+def previews_of(output):
+    return [json.loads(line) for line in (output / "samples/previews.jsonl").read_text().splitlines()]
+
+
+def pixels(path):
+    return np.asarray(Image.open(path), dtype=int)
+
+
+def second_preview_is_best():
+    from trainer.reporting import Reporter
+
+    preview = Reporter.preview
+
+    def flattered(reporter, step, pictures, scores):
+        preview(reporter, step, pictures, scores | {"subject_fidelity": float(step == 2), "photo_variety": 0.0})
+
+    Reporter.preview = flattered
+
+
+def test_the_best_step_is_saved_and_spared_across_a_restart_and_training_is_untouched(settings, scoring_models):
+    common = {"ranks": 2, "zero_stage": 3, "max_train_steps": 5, "checkpointing_steps": 3, "checkpoints_total_limit": 1}
+    previewing = settings(validation_prompt=(PROMPT,), validation_steps=2, num_validation_images=3, **common)
+    previewing |= {"dino_model": scoring_models["dino_model"], "clip_model": "none", "before": second_preview_is_best}
+    train(stop_at=4, **previewing)  # saved, but stopped before that step's preview
+    output = train(**previewing)
+
+    previews = previews_of(output)
+    assert [each["step"] for each in previews] == [0, 2, 4, 5]
+    assert all({"variety", "fixed_noise_loss"} <= each["scores"].keys() for each in previews)
+    assert sorted(path.name for path in output.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]
+    assert "Use step 2" in (output / "report.html").read_text()
+    torch.testing.assert_close(
+        master_weights(output), master_weights(train(**settings(name="plain", **common))), rtol=0, atol=0
+    )
+
+
+def test_an_epoch_is_a_pass_over_the_photos_by_all_ranks(paper_job):
+    assert preview_interval(paper_job(validation_epochs=3)) == 3 * 2  # five photos, four at a time
+
+
+@pytest.fixture
+def sample(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("trainer.cli.setup_logging", lambda: None)
+
+    def sample(*arguments, code=0):
+        capsys.readouterr()
+        assert main(["sample", *map(str, arguments), "--json", "--work_dir", "scratch"]) == code
+        printed = capsys.readouterr()
+        return printed.err if code else json.loads(printed.out)
+
+    return sample
+
+
+@pytest.mark.parametrize(("kind", "method"), [("flux", "lora"), ("sd", "full")])
+def test_sample_and_the_cards_code_reproduce_the_last_preview(settings, scoring_models, sample, kind, method):
+    changes = {"validation_prompt": (PROMPT,), "num_validation_images": 2, "learning_rate": 1e-2, **scoring_models}
+    output = train(**settings(kind, method=method, **changes))
+    first, last = ([pixels(output / name) for name in each["pictures"][PROMPT]] for each in previews_of(output))
+    scores = previews_of(output)[-1]["scores"]
+
+    made = sample(output, "--prompt", PROMPT, "--num_images", 2, "--score")
+    assert np.abs(np.subtract(list(map(pixels, made["pictures"][PROMPT])), last)).max() <= 1
+    assert np.abs(np.subtract(first, last)).max() > 10
+    assert made["scores"] == pytest.approx(
+        {name: scores[name] for name in scores.keys() - {"fixed_noise_loss"}}, abs=0.01
+    )
+    assert sample(output, "--score", "samples")["scores"] == made["scores"]
+
+    [again] = sample(output, "--prompt", PROMPT, "--num_images", 1, "--seed", 5)["pictures"][PROMPT]
+    assert again == "samples/0003-sks-toy-on-a-hill.png"
+    code = (output / "README.md").read_text().split("```")[1].removeprefix("python")
+    code = code.replace("'cuda'", "'cpu'").replace(".bfloat16", ".float32").replace(".float16", ".float32")
+    shutil.copytree(output, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("samples"))
+    exec(code.replace("pipe(", "pipe(generator=torch.Generator().manual_seed(5),"), {})
+    assert np.abs(pixels("picture.png") - pixels(again)).max() <= 1
+
+
+def test_sample_refuses_what_it_cannot_do_and_says_why(settings, sample, photos):
+    job = settings("sd", rank=2, dino_model="none", clip_model="none")
+    output = train(stop_at=1, **job)
+    assert "is stopped, not finished" in sample(output, "--prompt", PROMPT, code=2)
+    train(**job)
+    Path("broken").mkdir()
+    Path("broken/half.png").write_bytes(next(photos.iterdir()).read_bytes()[:200])
+    assert "is not the output of a run" in sample("elsewhere", "--prompt", PROMPT, code=2)
+    assert "Give --prompt" in sample(output, code=2)
+    assert "multiples of" in sample(output, "--prompt", PROMPT, "--width", 33, code=2)
+    assert "Choose another --dest" in sample(output, "--prompt", PROMPT, "--dest", "broken/half.png", code=2)
+    assert "no pictures in nowhere" in sample(output, "--score", "nowhere", code=2)
+    assert "half.png" in sample(output, "--score", "broken", code=2)
+    assert "--dino_model" in sample(output, "--score", photos, code=2)
