@@ -20,7 +20,7 @@ ENV PATH=/opt/venv/bin:$PATH
 
 
 FROM system AS pins
-ARG EXTRAS=heic,mpi,tensorboard
+ARG EXTRAS=heic,mpi,parquet,tensorboard
 ARG TORCH_INDEX_URL=
 COPY pyproject.toml constraints.txt docker/pins.py /source/
 RUN cd /source && python pins.py /pins --extras "$EXTRAS" --torch-index "$TORCH_INDEX_URL"
@@ -68,6 +68,7 @@ RUN --mount=source=docker/check_ops.py,target=/check_ops.py --mount=type=tmpfs,t
 
 
 FROM libraries
+WORKDIR /data
 RUN --mount=target=/source,rw pip install --no-index --no-deps --no-build-isolation /source
 
 # USER names a user id that has no entry in /etc/passwd, which torch would otherwise look up.
@@ -82,7 +83,6 @@ ENV HOME=/tmp \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # The only two folders that are written to. As volumes they stay writable under --read-only.
 VOLUME ["/data", "/tmp"]
-WORKDIR /data
 USER 1000:1000
 # The kernel drops any signal for which process 1 has no handler yet, and leaves it the orphans to reap.
 ENTRYPOINT ["tini", "--", "dreamfleet"]

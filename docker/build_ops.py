@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 # Machine code for one architecture also runs on its later minor versions: 8.0 covers the A10, L4, L40S and RTX 4090.
-AMPERE_TO_BLACKWELL = "8.0;9.0;10.0;12.0+PTX"
+TURING_TO_BLACKWELL = "7.5;8.0;9.0;10.0;12.0+PTX"
 
 # DeepSpeed compiles for the CPU that it builds on and has no setting for that, so a wheel from a machine with AVX-512
 # dies with "Illegal instruction" on one without.
@@ -41,7 +41,7 @@ def build(sdist: Path, destination: Path, architectures: str) -> None:
         "TORCH_CUDA_ARCH_LIST": architectures,
         "NVCC_APPEND_FLAGS": f"--threads={min(len(os.sched_getaffinity(0)), 4)}",
         "CPATH": os.pathsep.join(filter(None, [os.environ.get("CPATH"), *library_headers()])),
-        # Python's own flags ask for debugging information, which doubles the time and multiplies the size.
+        # Python's own flags ask for debugging information, which only slows the build and swells the wheel.
         "CFLAGS": "-O3 -g0 -DNDEBUG",
         "CXXFLAGS": "-O3 -g0 -DNDEBUG",
     }
@@ -58,13 +58,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sdist", type=Path, help="deepspeed-VERSION.tar.gz")
     parser.add_argument("destination", type=Path, help="the folder for the wheel")
-    parser.add_argument("--architectures", default="", help=f"compute capabilities (default: {AMPERE_TO_BLACKWELL})")
+    parser.add_argument("--architectures", default="", help=f"compute capabilities (default: {TURING_TO_BLACKWELL})")
     args = parser.parse_args()
     if platform.machine() != "x86_64":
         parser.error(f"the ops are built for x86-64 only, and this machine is {platform.machine()}")
     if not args.sdist.is_file():
         parser.error(f"{args.sdist} is not a file: get it with `pip download --no-deps -c constraints.txt deepspeed`")
-    build(args.sdist, args.destination, args.architectures or AMPERE_TO_BLACKWELL)
+    build(args.sdist, args.destination, args.architectures or TURING_TO_BLACKWELL)
 
 
 if __name__ == "__main__":

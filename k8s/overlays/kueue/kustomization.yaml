@@ -1,0 +1,10 @@
+# Kueue holds the job back until its quota has room for all the pods at once.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+
+labels:
+  - pairs:
+      kueue.x-k8s.io/queue-name: user-queue # your LocalQueue
+
+sortOptions: { order: fifo } # keeps the order of the overlay below, if there is one
