@@ -78,6 +78,14 @@ def test_a_change_to_any_one_tensor_changes_the_fingerprint(copy_of, tmp_path):
     assert opened(folder, tmp_path).fingerprint("vae") == vae
 
 
+def test_the_fingerprint_that_checkpoints_record_never_changes(tmp_path):
+    for component in ("unet", "vae", "text_encoder"):
+        (tmp_path / component).mkdir()
+        tensors = {"b": torch.ones(2, dtype=torch.float16), "a": torch.arange(1000.0).view(10, 100)}
+        save_file(tensors, tmp_path / component / "model.safetensors")
+    assert Model(path=tmp_path, source="", family="sd").fingerprint() == "9776db33139c8f621ad097d9f4c64f23"
+
+
 @pytest.mark.parametrize("level", ["", "text_model."])
 def test_clip_loads_with_and_without_its_old_level(level, copy_of, tmp_path):
     folder = copy_of("sd")

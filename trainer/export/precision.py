@@ -21,11 +21,16 @@ def export_dtype(settings: Settings, stored: str) -> str:
 
 def encode(name: str, tensor: Tensor, dtype: str) -> memoryview:
     rounded = tensor.detach().to(DTYPES[dtype]).reshape(-1)
-    if not rounded.isfinite().all():
-        if tensor.isfinite().all():
+    if not _is_finite(rounded):
+        if _is_finite(tensor):
             raise Failure(f"{name} is too large for fp16. Export with --export_dtype bf16 or fp32.")
         raise Failure(f"{name} is not finite: training has diverged. Export an earlier checkpoint, or lower the rate.")
     return rounded.cpu().contiguous().view(torch.uint8).numpy().data
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """In one pass, and with no temporary of the tensor's size: a NaN spreads to both extremes."""
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def recode(name: str, info: TensorInfo, dtype: str) -> Iterator[bytearray | memoryview]:

@@ -36,14 +36,14 @@ def staged(folder: Path, marker: str) -> Iterator[Stage]:
         files = [file.relative_to(stage.folder).as_posix() for file in stage.folder.rglob("*") if file.is_file()]
         stage.files = sorted(files, key=lambda name: (name == marker, name))
         for name in files:
-            _sync(stage.folder / name)
+            with (stage.folder / name).open("rb") as stream:
+                os.fsync(stream)
         earlier = [f"{part}/{name}" for part in _components(files) for name in layout.files_in(folder / part)]
         for name in [marker, *superseded(earlier, files)]:
             (folder / name).unlink(missing_ok=True)
         for name in stage.files:
             (folder / name).parent.mkdir(exist_ok=True)
             (stage.folder / name).replace(folder / name)
-        _sync(folder)
     except OSError as error:
         raise Failure(f"Could not write the model to {folder}: {error}. Check its free space and rights.") from error
     finally:
@@ -62,11 +62,3 @@ def superseded(earlier: Iterable[str], files: list[str]) -> list[str]:
 
 def _components(files: list[str]) -> set[str]:
     return {name.rpartition("/")[0] for name in files} - {""}
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
