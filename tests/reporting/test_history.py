@@ -7,6 +7,9 @@ import boto3
 import pytest
 from moto import mock_aws
 
+from trainer import reporting
+from trainer.errors import BadInput
+
 from .acting import attempt, show, take_steps
 
 
@@ -80,3 +83,10 @@ def test_tensorboard_reads_scalars_and_previews_with_replayed_steps_once(paper_j
     assert [(each.step, each.value) for each in board.Scalars("train/loss")] == [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
     assert [(each.step, each.value) for each in board.Scalars("scores/subject_fidelity")] == [(2, 0.75)]
     assert [each.step for each in board.Images("previews")] == [2]
+
+
+def test_a_logging_dir_that_cannot_be_written_is_refused_before_training(paper_job, tmp_path):
+    (tmp_path / "file").touch()
+    for location in ("s3://runs/logs", str(tmp_path / "file/logs")):
+        with pytest.raises(BadInput, match="--logging_dir"):
+            reporting.check(paper_job(report_to="tensorboard", logging_dir=location).settings)

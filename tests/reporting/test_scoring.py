@@ -101,3 +101,9 @@ def test_a_model_in_the_hubs_cache_is_used_offline_even_with_old_style_files(pap
     assert cached.score(pictures)["prompt_fidelity"] == pytest.approx(
         folder.score(pictures)["prompt_fidelity"], abs=1e-5
     )
+
+
+def test_a_model_of_the_wrong_kind_costs_a_notice(paper_job, scoring_models, caplog):
+    scorer = load(paper_job(dino_model=scoring_models["clip_model"], clip_model=scoring_models["dino_model"]))
+    assert scorer.score({"sks toy": [noise(0)]}) == {}
+    assert caplog.text.count("could not be loaded") == 2

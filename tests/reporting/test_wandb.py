@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import metrics, train
 from trainer import reporting
 from trainer.errors import BadInput
 from trainer.reporting.trackers import wandb as tracker
@@ -129,15 +130,17 @@ def test_online_an_outage_and_a_restart_leave_one_run_with_every_step(paper_job,
     assert not kept_runs(job)
 
 
-def test_a_server_that_is_down_from_the_start_costs_nothing_and_the_run_is_kept(paper_job, server, caplog):
+def wait_for_ever():
+    tracker.LIMITS |= {"retry": 10**6, "last_resort": 10**6}
+
+
+def test_training_waits_for_no_retry_while_the_server_is_down_and_the_run_is_kept(settings, server):
     server.state = "failing"
-    job = paper_job(report_to="wandb")
-    with attempt(job, state="finished") as reporter:
-        take_steps(reporter, 1, 1000)  # more than a pipe holds
-    [records] = kept_runs(job)
-    assert len(history(records)) == 1000
-    assert "W&B cannot be reached" in caplog.text
-    assert "did not finish" not in caplog.text
+    output = train(before=wait_for_ever, **settings(rank=2, report_to="wandb"))
+    [records] = map(read_records, output.glob("wandb/*/*.wandb"))
+    assert losses(history(records)) == losses(metrics(output))
+    assert {"instance_loss", "lr", "grad_norm", "images_per_second"} <= history(records)[-1].keys()
+    assert [path for path, _ in server.received] == ["/healthz"]
 
 
 def test_a_server_that_falls_silent_does_not_hold_up_the_end(paper_job, server, caplog):
@@ -160,7 +163,7 @@ def test_training_outlives_a_client_that_hangs_or_dies(paper_job, caplog, blow, 
     with attempt(paper_job(report_to="wandb")) as reporter:
         client = reporter._trackers[0]._client
         os.kill(client.pid, blow)
-        take_steps(reporter, 1, 2000)
+        take_steps(reporter, 1, 2000)  # more than a pipe holds
     assert notice in caplog.text
     assert client.poll() is not None
 

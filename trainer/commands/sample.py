@@ -100,6 +100,7 @@ def _settings_of_run(arguments: Namespace, *, must_be_finished: bool) -> Setting
     values |= {name: value for name in OVERRIDES if (value := getattr(arguments, name))}
     if arguments.instance_data_dir:
         values |= {"subjects": (), "instance_prompt": values["instance_prompt"] or "the subject"}
+        values["with_prior_preservation"] &= bool(values["class_prompt"] and values["class_data_dir"])
     return Settings(**values)
 
 

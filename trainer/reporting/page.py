@@ -1,6 +1,7 @@
 """report.html: one file with no script and no link to another, so that it can be mailed or opened from a bucket."""
 
 from base64 import b64encode
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -54,6 +55,7 @@ class Page:
             verdict=history.verdict,
             rule=RULE,
             version=__version__,
+            now=datetime.now(UTC),
             name=usage.run_name(job),
             triggers=usage.trigger_phrases(job),
             last_step=last_step,

@@ -31,6 +31,7 @@ class Encoder(ABC):
         unset_hf_deepspeed_config()  # under ZeRO-3, transformers would wait for the other ranks to shard this model
         with torch.random.fork_rng(devices=[]):  # loading may draw numbers, which training must not notice
             self.model = AutoModel.from_pretrained(folder, dtype=torch.float32, **FILES_ONLY).eval()
+        self.pictures([Image.new("RGB", (1, 1))])  # a model of the wrong kind fails here, and not in mid-run
 
     @torch.no_grad()
     def pictures(self, pictures: Iterable[Picture]) -> Tensor:
@@ -59,6 +60,7 @@ class Clip(Encoder):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder, **FILES_ONLY)
+        self.prompts(["a photo"])
 
     @torch.no_grad()
     def prompts(self, prompts: Sequence[str]) -> Tensor:

@@ -1,25 +1,16 @@
 """Previews: all ranks make the pictures, and rank 0 scores and reports them."""
 
-import logging
 import math
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING
-
-from PIL import Image
 
 from ..checkpoints import Checkpoints
 from ..engine.world import World
 from ..job import Job
 from ..photos import epoch_length
 from ..reporting import Reporter
+from ..scoring import Scorer
 from ..seeds import derive_seed
 from .sampling import Sampler
-
-if TYPE_CHECKING:
-    from ..scoring import Scorer
-
-log = logging.getLogger(__name__)
 
 
 def preview_prompts(job: Job) -> list[str]:
@@ -51,6 +42,8 @@ class Previews:
         self.job, self.world, self.sampler, self.fixed_noise_loss = job, world, sampler, fixed_noise_loss
         self.reporter, self.checkpoints = reporter, checkpoints
         self.prompts, self.interval = preview_prompts(job), preview_interval(job)
+        if reporter and self.prompts:  # now, while a download keeps no unsaved step waiting
+            self._scorer = Scorer.load(job.settings, job.subjects, job.cache_dir)
         self._agree()
 
     def due(self, step: int) -> bool:
@@ -65,7 +58,7 @@ class Previews:
         pictures = {prompt: [next(made) for _ in seeds] for prompt in self.prompts}
         loss = self.fixed_noise_loss()
         if self.reporter:
-            self.reporter.preview(step, pictures, self._scores(pictures) | {"fixed_noise_loss": loss})
+            self.reporter.preview(step, pictures, self._scorer.score(pictures) | {"fixed_noise_loss": loss})
         self._agree()
 
     def wants_checkpoint(self, step: int) -> bool:
@@ -80,16 +73,3 @@ class Previews:
         self._latest, self._recommended = self.world.gather((latest, recommended))[0]
         if self._recommended:
             self.checkpoints.keep(self._recommended)
-
-    def _scores(self, pictures: dict[str, list[Image.Image]]) -> dict[str, float]:
-        try:
-            return self._scorer.score(pictures)
-        except Exception as error:  # a score is never worth the run
-            log.warning("Could not score the preview: %r", error)
-            return {}
-
-    @cached_property
-    def _scorer(self) -> "Scorer":
-        from ..scoring import Scorer
-
-        return Scorer.load(self.job.settings, self.job.subjects, self.job.cache_dir)

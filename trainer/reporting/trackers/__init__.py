@@ -1,6 +1,8 @@
 """Experiment trackers. Each is imported only when it is asked for."""
 
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Protocol
 
 from ...config import Settings
@@ -36,10 +38,23 @@ def check(settings: Settings) -> None:
     for name in names:
         if not find_spec(name):
             raise BadInput(f"--report_to {name} needs the {name} package. Install it with: pip install {name}")
+    if "tensorboard" in names:
+        _check_logging_dir(settings.logging_dir)
     if "wandb" in names:
         from .wandb import check_login
 
         check_login()
+
+
+def _check_logging_dir(location: str) -> None:
+    if "://" in location:
+        raise BadInput("--logging_dir must be a folder. A relative one lies within the output, even in a bucket.")
+    if (folder := Path(location).expanduser()).is_absolute():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Choose another --logging_dir.") from None
 
 
 def open_trackers(history: "History") -> list[Tracker]:

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from ...errors import BadInput
+from ..journal import replace_file
 from ..usage import output_location, run_name
 from ..verdict import Preview
 
@@ -112,10 +112,10 @@ class WandB:
         for file in [*run.glob("files/media/**/*.*"), *run.glob("*.wandb")]:
             name = f"wandb/{file.relative_to(run.parent).as_posix()}"
             copy = self._folder / name
-            if not copy.exists() or copy.stat().st_size != file.stat().st_size:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
-                copied.append(name)
+            with contextlib.suppress(FileNotFoundError):  # the client is still moving it into place
+                if not copy.exists() or copy.stat().st_size != file.stat().st_size:
+                    replace_file(copy, file.read_bytes())
+                    copied.append(name)
         return copied
 
     def close(self, state: str) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 EXIT_CODES = {"finished": 0, "stopped": 75, "failed": 1}
 
@@ -90,7 +90,7 @@ def answers(server: str, seconds: float) -> bool:
     return True
 
 
-def init(message: Message, chosen: Any, limits: Limits, mode: str | None = None) -> Any:
+def init(message: Message, chosen: Any, limits: Limits, mode: Literal["offline"] | None = None) -> Any:
     import wandb
 
     settings = wandb.Settings(
