@@ -143,6 +143,15 @@ def test_training_waits_for_no_retry_while_the_server_is_down_and_the_run_is_kep
     assert [path for path, _ in server.received] == ["/healthz"]
 
 
+def test_a_run_that_the_server_refuses_is_kept(paper_job, server, caplog):
+    server.state = "refusing"
+    job = paper_job(report_to="wandb")
+    with attempt(job) as reporter:
+        take_steps(reporter, 1, 2)
+    assert [row["step"] for records in kept_runs(job) for row in history(records)] == [1, 2]
+    assert "401" in caplog.text
+
+
 def test_a_server_that_falls_silent_does_not_hold_up_the_end(paper_job, server, caplog):
     caplog.set_level(logging.INFO, "trainer")
     tracker.LIMITS["finish"] = 1

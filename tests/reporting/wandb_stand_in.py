@@ -31,7 +31,7 @@ def fields(items):
 
 
 class StandIn(ThreadingHTTPServer):
-    """`state` is "up", "failing" (503) or "silent" (takes requests and never answers)."""
+    """`state` is "up", "refusing" (401), "failing" (503) or "silent" (takes requests and never answers)."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Request)
@@ -73,7 +73,7 @@ class Request(BaseHTTPRequestHandler):
             self.server.closed.wait()
             return
         content = json.dumps(self.server.answer(self.path, body) if state == "up" else {}).encode()
-        self.send_response(200 if state == "up" else 503)
+        self.send_response({"up": 200, "refusing": 401, "failing": 503}[state])
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

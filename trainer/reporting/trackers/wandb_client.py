@@ -65,6 +65,7 @@ def start(message: Message, ended: threading.Event, limits: Limits) -> Any:
             return run
         except wandb.Error as error:
             say("warning", f"W&B did not start the run, so it is recorded offline: {error}")
+            wandb.teardown()  # or else the run's id counts as in use
     run = init(message, chosen, limits, mode="offline")
     keep(run)
     return run
