@@ -42,7 +42,7 @@ def commands(page):
             starts = [
                 n for n, word in enumerate(words) if re.fullmatch(r"(.*/)?(dreamfleet(:\S+)?|entrypoint\.py)", word)
             ]
-            if starts and not {"build", "tag", "push", "save", "kubectl", "cd", "clone", "pip"} & set(
+            if starts and not {"build", "tag", "push", "save", "kubectl", "cd", "clone", "enroot", "pip"} & set(
                 words[: starts[-1]]
             ):
                 arguments = words[starts[-1] + 1 :]
