@@ -132,9 +132,8 @@ def test_an_output_that_cannot_be_written_is_bad_input(bucket, toy_job, tmp_path
     bucket.proxy.fault = lambda request: 403 if request.command == "PUT" else None
     for location in (bucket.url(), str(tmp_path / "file"), str(tmp_path / "file/output")):
         for leader in (True, False):
-            job = toy_job(output_dir=location)
-            with pytest.raises(BadInput, match=location), storage.claim(job, leader, threading.Event()):
-                pytest.fail("claimed")
+            with pytest.raises(BadInput, match=location):
+                storage.claim(toy_job(output_dir=location), leader, threading.Event()).__enter__()
 
 
 def test_a_newcomer_waits_out_a_lease_that_is_not_renewed(store, toy_job, clock):
