@@ -21,7 +21,8 @@ from .measure import measure
 
 PEAK_TERAFLOPS = 790
 """A large bf16 matrix product on an H100 or H200, from which the floor of a step follows."""
-JOB_STEPS = 500
+WHOLE_JOB, JOB_STEPS = "flux-lora", 500
+"""The one job whose start and end are compared too, and the length to which its steps are extrapolated."""
 REHEARSAL_SIDE = 64
 
 
@@ -79,7 +80,7 @@ class Bench:
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in inputs]
         flags += ["--train_batch_size=1", *shlex.split(baseline.flags)]
         flags += [f"--resolution={REHEARSAL_SIDE}"] * self.options.rehearse
-        whole = self.name == "flux-lora"  # the one job whose start and end are compared too
+        whole = self.name == WHOLE_JOB
         arguments = self.options.examples / baseline.program, flags, baseline.steps, whole
         return self._measure("baseline", "baselines.script", *arguments, cold=whole, environment=baseline.environment)
 
@@ -91,7 +92,7 @@ class Bench:
             variables |= _rank_zero_of(self.case.ranks)
         log = self.options.logs / f"{self.name}.{label}.log"
         result = measure(target, *arguments, log=log, limit=self.options.limit, environment=variables, cold=cold)
-        if cold and "steps" in result:
+        if self.name == WHOLE_JOB and "steps" in result:
             extra_steps = JOB_STEPS - result["steps"]
             result[f"seconds_for_{JOB_STEPS}_steps"] = result["wall_seconds"] + extra_steps * result["seconds_per_step"]
         print(self.name, label, json.dumps(_rounded(result)), flush=True)

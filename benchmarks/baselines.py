@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.engine.kernels import choose_kernels
+from trainer.engine.ops import forbid_compiling
 
 from .one_of_many import pretend
 
@@ -45,6 +46,8 @@ def script(path: Path, flags: list[str], steps: int, to_the_end: bool) -> dict[s
 
 def zero3(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
     """DeepSpeed's defaults and fused Adam, with the recompute that it needs to fit."""
+    if not torch.cuda.is_available():
+        forbid_compiling()  # in a rehearsal it would build its shared-memory collectives, and wait for real ranks
     import deepspeed
 
     device = pretend(ranks).device

@@ -59,6 +59,7 @@ def _child(target: str, arguments: tuple[Any, ...], environment: dict[str, str],
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # Linux's default, which the scripts' data loaders count on
     module, function = target.split(".")
     result = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
     sys.stdout.flush()

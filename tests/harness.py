@@ -1,10 +1,12 @@
 """Real workers on real gloo ranks, forked from one process that has imported the stack, so a run takes a second."""
 
+import contextlib
 import json
 import math
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import threading
 import traceback
@@ -67,9 +69,12 @@ def _rank(sender, environment, function, arguments):
 
 
 def local_placement(ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return Placement("single machine", ("localhost",), (ranks,), 0, "127.0.0.1", probe.getsockname()[1])
+    """On a port below the range that the kernel hands out, where no outgoing connection can take it meanwhile."""
+    while True:
+        port = 10_000 + secrets.randbelow(10_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return Placement("single machine", ("localhost",), (ranks,), 0, "127.0.0.1", port)
 
 
 def job_for(ranks=1, layout=None, **settings):

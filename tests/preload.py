@@ -1,5 +1,6 @@
 """What the harness's fork server imports once, for every rank that it starts."""
 
+import gc
 import os
 
 import diffusers
@@ -8,14 +9,19 @@ import transformers
 from trainer.engine.ops import forbid_compiling
 from trainer.models.catalog import ROWS
 from trainer.reporting.console import setup_logging
+from trainer.storage import open_store
 
 setup_logging(0)
 if not os.environ.get("TESTS_USE_GPU"):  # there it may initialise CUDA, which cannot be forked
     forbid_compiling()
 
+import trainer.cli  # noqa: E402
+import trainer.cluster.launch  # noqa: E402
 import trainer.training.run  # noqa: E402, F401
 
 # Both libraries import a class only when it is first asked for.
 for row in ROWS:
     getattr(diffusers, row.pipeline_class), getattr(diffusers, row.denoiser_class)
 _ = transformers.CLIPTextModel, transformers.T5EncoderModel
+open_store("s3://preload")  # loads boto3's service model, and contacts nothing
+gc.freeze()

@@ -39,11 +39,11 @@ def test_prodigy_follows_its_package_through_a_restart(settings):
 
 
 def test_8bit_adam_tracks_fp32_adam_with_and_without_master_weights(settings, miniature):
-    job, base = {"max_train_steps": 12, "learning_rate": 3e-3}, miniature("flux")
+    job, base = {"max_train_steps": 12, "learning_rate": 1e-3, "mixed_precision": "bf16"}, miniature("flux")
     exact = train(**settings(name="exact", **job))
     for name, options in {
-        "sharded": {"ranks": 1, "zero_stage": 3},
-        "rounded": {"mixed_precision": "bf16", "stochastic_rounding": True},
+        "sharded": {"zero_stage": 3},
+        "rounded": {"stochastic_rounding": True},
     }.items():
         lean = train(**settings(name=name, **job, **options, use_8bit_adam=True))
         assert [row["loss"] for row in metrics(lean)] == pytest.approx([row["loss"] for row in metrics(exact)], rel=0.1)

@@ -23,7 +23,7 @@ def test_updates_far_below_the_precision_of_the_weights_track_fp32(settings, min
     exact = movement(train(**settings(name="fp32", **job)), miniature("flux"))
     output = train(**settings(**job, mixed_precision=precision, zero_stage=stage))
     moved = movement(output, miniature("flux"))
-    assert moved.norm() == pytest.approx(exact.norm(), rel=0.05)
+    assert moved.norm().item() == pytest.approx(exact.norm().item(), rel=0.05)
     assert torch.cosine_similarity(moved, exact, dim=0) > 0.9
 
 

@@ -16,7 +16,7 @@ def write_base(folder: Path) -> Path:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         components = pipelines.flux(dev=False).components
-        components["vae"] = _transparent_vae()
+        components["vae"] = transparent_vae()
         components["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
         components["transformer"] = diffusers.FluxTransformer2DModel.from_config(
             components["transformer"].config,
@@ -32,7 +32,7 @@ def write_base(folder: Path) -> Path:
 
 
 @torch.no_grad()
-def _transparent_vae() -> Any:
+def transparent_vae() -> Any:
     """A stock VAE whose latent is the picture itself, since training one would take longer than the whole demo.
 
     Its residual blocks are zero. Each colour travels as a pair x, -x, so faint that the final group norm's epsilon

@@ -20,6 +20,8 @@ from .world import World
 
 READERS = 8
 """Threads that read weights at once: one cannot keep a fast disk or the GPU's bus busy."""
+PIECE = 2**21
+"""Elements in one read: few enough that buffers are reused, since fresh pages cost more than the copy."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Engine(ABC):
         """Fill the trained weights, and the frozen ones too. A rank reads only the elements that it holds."""
 
         def fill(shard: Shard) -> None:
-            shard.values.copy_(weights.read(shard.name, shard.start, shard.stop))
+            for start in range(shard.start, shard.stop, PIECE):
+                piece = weights.read(shard.name, start, min(start + PIECE, shard.stop))
+                shard.values.narrow(0, start - shard.start, len(piece)).copy_(piece)
 
         with ThreadPoolExecutor(READERS) as readers:
             list(readers.map(fill, _weight_shards([*self.masters, *(self._frozen() if frozen else ())])))

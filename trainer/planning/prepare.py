@@ -10,7 +10,7 @@ from ..errors import BadInput
 from ..job import Job, Layout
 from ..models import Model, open_model
 from ..models.pushing import check_push
-from ..photos import Dataset, epoch_length, gather_subjects
+from ..photos import Dataset, epoch_length, gather_subjects, prompts, warn_of_long_prompts
 from ..storage import open_store, work_folders
 from ..storage.catalog import complete_manifests
 from .choice import as_settings, choose_layout
@@ -44,6 +44,10 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         settings = settings.replace(
             max_train_steps=settings.num_train_epochs * math.ceil(epoch_length(subjects, settings) / batch)
         )
+
+    for tokenizer in model.row.tokenizers:
+        texts = [*prompts(subjects, settings), *settings.validation_prompt]
+        warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
     layout = choose_layout(Workload.of(model, settings, sizes), settings, hardware, len(sizes))
     _announce_trades(layout, settings)

@@ -65,7 +65,7 @@ class Batches:
 
     def _encode(self, samples: Iterable[Sample]) -> None:
         views = {example.view.key: example.view for sample in samples for example in sample}
-        if missing := self._latents.missing(views, self._crew):
+        if missing := self._latents.missing(dict(sorted(views.items())), self._crew):  # a photo's crops together
             vae = load(self._job.model, "vae", self._family.vae_dtype, self._crew.world.device)
             self._latents.fill("Latents", missing, partial(_encode, self._family, vae), self._crew)
             del vae

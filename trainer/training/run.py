@@ -1,5 +1,6 @@
 """A worker's whole job, in order: prompts, weights, class images, checkpoint, latents, training, export."""
 
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ PROBES = 16
 
 def run(job: Job, stop: Flag) -> None:
     """Returns when the export is safely stored."""
+    gc.freeze()  # or every full collection would walk the millions of objects that the imports made, for a second
     crew = Crew(World.join(), job.nodes, stop)
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     with gpu_budget(job, crew.world.device), closing(Output(job)) as output:
