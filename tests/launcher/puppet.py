@@ -31,7 +31,8 @@ def everyone(name):
 
 def work(stop):
     child = subprocess.Popen(["sleep", "900"])
-    tell("running", json.dumps({"pid": os.getpid(), "child": child.pid, "environ": dict(os.environ)}))
+    pids = {"launcher": os.getppid(), "pid": os.getpid(), "child": child.pid}
+    tell("running", json.dumps(pids | {"environ": dict(os.environ)}))
     while not (STAGE / f"order-{RANK}").exists():
         if stop.is_set() or any(STAGE.glob("stopping-?")):  # real ranks agree through a collective
             return save()

@@ -17,7 +17,7 @@ def test_workers_get_their_places_and_the_work_folder_shows_them(stage):
     workers = [worker["environ"] for worker in stage.running(2)]
     stage.order("finish", 0, 1)
 
-    assert "Finished" in launcher.ends_with(0).last_line
+    assert "finished" in launcher.ends_with(0).last_line
     assert [(each["RANK"], each["LOCAL_RANK"], each["WORLD_SIZE"]) for each in workers] == [
         ("0", "0", "2"),
         ("1", "1", "2"),

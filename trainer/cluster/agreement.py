@@ -73,7 +73,7 @@ def _appears(store: Store, key: str) -> bool:
 def _summary(subject: Subject) -> str:
     """Class images are left out: a node that lacks some makes them again."""
     content = (
-        [(photo.digest, photo.caption, bool(photo.mask)) for photo in subject.photos],
+        [(photo.digest, photo.caption, photo.mask_digest) for photo in subject.photos],
         (subject.prompt, subject.class_prompt, subject.weight),
     )
     return (

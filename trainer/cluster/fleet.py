@@ -59,7 +59,8 @@ class Fleet:
     def connect(self) -> None:
         ports = meeting_ports(self.placement, self.settings)
         if self.is_leader:
-            listener = bind_first_free(range(1) if self.is_alone else ports, private=self._is_on_loopback())
+            private = self._leader_address() == network.LOOPBACK
+            listener = bind_first_free(range(1) if self.is_alone else ports, private=private)
             self._hub = Hub(listener, self.placement, self.key, self.settings.join_timeout, self.settings.peer_timeout)
             ours, theirs = socket.socketpair()
             self._hub.strangers.append(Channel(theirs))
@@ -75,6 +76,8 @@ class Fleet:
         """Wait until all have come, and learn their names."""
         self.connect()
         met = self._await("met")
+        # Workers get the address that has just worked, and not a name, whose failure torch would retry in silence.
+        self.placement = replace(self.placement, master_addr=met["address"])
         if network.is_loopback(self.address):
             self.address = met["address"]
         if self.placement.hosts[1:2] == ("node-1",):
@@ -138,7 +141,7 @@ class Fleet:
     def conclude(self, stage: int = RELEASED) -> Outcome:
         """Tell the others how this launcher ended, wait for theirs, and return the cause of the job's end."""
         origin = socket.gethostname() if self.placement.nodes > 1 and self.outcome.message else ""
-        self._send("end", stage=stage, outcome=replace(self.outcome, origin=origin).dump())
+        self._send("end", stage=stage, outcome=replace(self.outcome, origin=origin, details="").dump())
         while self._channel and not (self._parting or "verdict" in self._replies or self.stop.at_once):
             self.poll()
         if reply := self._replies.pop("verdict", None):
@@ -153,11 +156,11 @@ class Fleet:
         if self._channel:
             self._channel.close()
 
-    def _is_on_loopback(self) -> bool:
-        return self.is_alone or self.placement.master_addr == network.LOOPBACK
+    def _leader_address(self) -> str:
+        return network.LOOPBACK if self.placement.nodes == 1 else self.placement.master_addr
 
     def _reach_leader(self, ports: range) -> Channel:
-        address, clock, next_notice = self.placement.master_addr, Stopwatch(), 5.0
+        address, clock, next_notice = self._leader_address(), Stopwatch(), 5.0
         while True:
             only_one = len(ports) == 1 or clock.read() > OWN_JOB_SECONDS
             any_job = only_one and not self.placement.job_id

@@ -11,6 +11,8 @@ Every launcher, the leader too, holds one connection to the hub:
     end     its outcome                       verdict    the job's cause, once every launcher has ended or is lost
 """
 
+import contextlib
+import resource
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +41,7 @@ class Hub:
     def __init__(
         self, listener: socket.socket, placement: Placement, key: str, join_timeout: float, peer_timeout: float
     ) -> None:
+        _allow_connections(len(placement.launcher_nodes))
         listener.listen(4096)
         listener.setblocking(False)
         self.listener, self.placement, self.key = listener, placement, key
@@ -206,3 +209,11 @@ class Hub:
     def _broadcast(self, kind: str, **fields: Any) -> None:
         for seat in self.seats.values():
             seat.channel.send(kind, **fields)
+
+
+def _allow_connections(count: int) -> None:
+    """The usual limit of 1,024 open files is less than a large job's launchers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + 512:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

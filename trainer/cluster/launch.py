@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import logging
 import os
+import socket
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -33,21 +35,26 @@ log = logging.getLogger(__name__)
 def train(settings: Settings, stop: StopFlag) -> None:
     """Returns once the export is stored. Otherwise raises the `Failure` that this node exits with."""
     with together(place(settings), settings, stop, purpose=settings.output_dir) as fleet:
-        fleet.meet()
-        job = fleet.attend(lambda: planning.prepare(settings, fleet.placement))
-        if not fleet.is_alone:
-            fleet.agree(fleet.attend(lambda: facts_of(job)))
-        # The others wait for the leader's lease, so as not to touch an output that belongs to another job.
-        if not fleet.is_leader and fleet.agree():
+        _train(fleet, settings)
+    if not fleet.placement.local_rank:  # every node's log ends with what happened, though only the first logs progress
+        print(f"dreamfleet: finished: The result is in {settings.output_dir}", file=sys.stderr)
+
+
+def _train(fleet: Fleet, settings: Settings) -> None:
+    fleet.meet()
+    job = fleet.attend(lambda: planning.prepare(settings, fleet.placement))
+    if not fleet.is_alone:
+        fleet.agree(fleet.attend(lambda: facts_of(job)))
+    # The others wait for the leader's lease, so as not to touch an output that is finished or another job's.
+    if not fleet.is_leader and fleet.agree():
+        return
+    with fleet.holding(storage.claim(job, fleet.is_leader, fleet.stop)) as claim:
+        if fleet.is_leader and fleet.agree(note=claim.finished):
             return
-        with fleet.holding(storage.claim(job, fleet.is_leader, stop)) as claim:
-            if fleet.is_leader and fleet.agree(note=claim.finished):
-                return
-            warn_of_small_shared_memory(fleet.placement)
-            check_shared_output(fleet, settings.output_dir)
-            command = module_command("worker", write_job(job, fleet))
-            run_workers(fleet, command, job.work_dir, revoked=claim.lost.is_set)
-    log.info("Finished. The result is in %s", settings.output_dir)
+        warn_of_small_shared_memory(fleet.placement)
+        check_shared_output(fleet, settings.output_dir)
+        command = module_command("worker", write_job(job, fleet))
+        run_workers(fleet, command, job.work_dir, revoked=claim.lost.is_set)
 
 
 def place(settings: ClusterSettings) -> Placement:
@@ -59,6 +66,9 @@ def place(settings: ClusterSettings) -> Placement:
     except BadInput as error:
         record(Outcome.of(error), settings.outcome_file)
         raise
+    if placement.nodes > 1 and not placement.local_rank:
+        where = f"Node {placement.node_rank} of {placement.shape} ({placement.scheduler})"
+        log.info("%s, on %s. Node 0 logs the progress.", where, socket.gethostname())
     if len(placement.launcher_nodes) > 1:
         setup_logging(placement.rank(placement.local_ranks[0]))
     return placement

@@ -55,7 +55,8 @@ def _exchange() -> tuple[int, list[str], int, str]:
         reason = str(error).partition("\n")[0]
         raise BadInput(
             f"Under mpirun the nodes find each other through mpi4py, which does not load: {reason}. "
-            "Run `pip install mpi4py` on every node, and set MPI4PY_LIBMPI if libmpi.so is in an unusual place."
+            "Run `pip install mpi4py` on every node, with libmpi.so on LD_LIBRARY_PATH. "
+            "Debian's MPICH needs a link there, called libmpi.so.12, to its libmpich.so.12."
         ) from None
     world = MPI.COMM_WORLD
     rank, names = world.rank, world.allgather(socket.gethostname())
