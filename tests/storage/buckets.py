@@ -18,7 +18,13 @@ import pytest
 
 from trainer.storage import open_store
 
-CODES = {403: "AccessDenied", 500: "InternalError", 501: "NotImplemented", 503: "ServiceUnavailable"}
+CODES = {
+    403: "AccessDenied",
+    412: "PreconditionFailed",
+    500: "InternalError",
+    501: "NotImplemented",
+    503: "ServiceUnavailable",
+}
 
 
 class Proxy(ThreadingHTTPServer):

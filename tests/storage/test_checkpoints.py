@@ -126,6 +126,12 @@ def test_a_named_checkpoint_is_gone_back_to_once_for_each_recipe(toy_job, tmp_pa
     assert toy.run(toy_job(**back, learning_rate=0.5)) == 2
 
 
+def test_going_back_without_a_new_checkpoint_removes_nothing(toy_job, tmp_path):
+    toy.run(toy_job(), 2, 8)
+    assert toy.run(toy_job(resume_from_checkpoint="checkpoint-2", max_train_steps=2)) == 2
+    assert toy.steps_in(open_store(tmp_path / "output")) == [2, 8]
+
+
 def test_a_new_output_can_start_from_another_runs_checkpoint(store, toy_job):
     toy.run(toy_job(output_dir=store.url()), 2, 8)
     before = store.list()

@@ -2,6 +2,7 @@
 
 import random
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from botocore.retries.standard import ExponentialBackoff
 
 from trainer.errors import BadInput, Exit, Failure
 from trainer.storage import Output, local_copy, open_store, s3
+from trainer.storage.store import Unreachable
 
 from .buckets import flaky
 
@@ -61,8 +63,9 @@ def test_of_racing_swaps_in_a_folder_one_wins(tmp_path):
         assert sum(threads.map(lambda n: open_store(tmp_path).swap("key", None, bytes(n)), range(32))) == 1
 
 
-def test_a_swap_works_on_a_service_without_conditional_writes(bucket):
-    bucket.proxy.fault = lambda request: 501 if "If-None-Match" in request.headers else None
+@pytest.mark.parametrize("answer", [412, 501])
+def test_a_swap_works_on_a_service_without_conditional_writes(bucket, answer):
+    bucket.proxy.fault = lambda request: answer if "If-None-Match" in request.headers else None
     store = open_store(bucket.url())
     assert store.swap("key", None, b"first")
     assert not store.swap("key", None, b"second")
@@ -111,6 +114,16 @@ def test_a_failing_bucket_never_passes_for_an_empty_one(bucket, monkeypatch, tmp
         with pytest.raises(Failure, match=words) as raised:
             use()
         assert raised.value.exit_code == code
+
+
+def test_a_bucket_that_hangs_counts_as_an_outage(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(s3, "READ_TIMEOUT", 0.05)
+    over = threading.Event()
+    bucket.proxy.fault = lambda request: over.wait() and "drop"
+    with pytest.raises(Unreachable):
+        open_store(bucket.url()).write("key", b"")
+    over.set()
 
 
 def test_a_missing_bucket_and_missing_credentials_are_bad_input(bucket, monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from concurrent import futures
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -58,10 +58,10 @@ class Checkpoints:
         self.output = output
         self.world = world
         # A group of its own, so that a save can agree in the background while the loop uses `world.control`.
-        backstage = replace(world, control=dist.new_group(backend="gloo", timeout=PATIENCE))
-        self._delivery = Delivery(job, output, backstage)
+        group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._delivery = Delivery(job, output, replace(world, control=group))
         self._ranks_here = world.gather(socket.gethostname()).count(socket.gethostname())
-        self._provenance = {
+        self._provenance: dict[str, Any] = {
             "written_by": f"dreamfleet {__version__}",
             "global_batch_size": job.global_batch_size,
             "world_size": world.size,
@@ -74,6 +74,7 @@ class Checkpoints:
         self._pending: Pending | None = None
         self._saved_at = time.monotonic()
         self._put_off = False
+        self._waited = 0.0
         self._timings: dict[str, float] = {}
         if named := FOLDER.fullmatch(Path(job.settings.resume_from_checkpoint).name):
             self._delivery.origin = int(named[1])
@@ -125,17 +126,19 @@ class Checkpoints:
         if not (step % settings.checkpointing_steps == 0 or overdue or self._put_off):
             return False
         # One checkpoint is staged at a time, and training does not wait for a slow bucket.
-        grace = pending.began + UPLOAD_GRACE - time.monotonic() if pending else 0
-        if pending and self.output.is_remote and futures.wait([pending.done], max(grace, 0)).not_done:
-            if not self._put_off and self.world.is_leader:
-                log.warning("checkpoint-%d is still uploading, so the next one is put off until it ends.", pending.step)
-            self._put_off = True
-            return False
+        if pending and self.output.is_remote:
+            arrived = time.monotonic()
+            if futures.wait([pending.done], max(pending.began + UPLOAD_GRACE - arrived, 0)).not_done:
+                if not self._put_off and self.world.is_leader:
+                    log.warning("checkpoint-%d is still uploading, so the next is put off until it ends.", pending.step)
+                self._put_off = True
+                return False
+            self._waited = time.monotonic() - arrived
         return True
 
     def save(self, position: Position, engine: Stateful) -> None:
         """Copy the state out, and store it in the background. Collective."""
-        arrived = time.monotonic()
+        arrived, self._waited = time.monotonic() - self._waited, 0.0
         try:
             self._settle()
         except GaveUp as error:

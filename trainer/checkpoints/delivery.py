@@ -83,13 +83,18 @@ class Delivery:
         """Remove what cut-off saves have left."""
 
         def tidy() -> None:
-            for step, saved in find_checkpoints(self.store).items():
+            found = find_checkpoints(self.store)
+            for saved in found.values():
                 if not saved.is_committed:
                     saved.remove()
-                elif resumed and step > resumed.step:
-                    log.warning("%s will be removed once this attempt has saved a checkpoint.", saved.url)
-                elif resumed and step == resumed.step == self.job.settings.max_train_steps:
-                    self._prune(resumed)  # no later save will finish what a kill has interrupted
+            if resumed is None:
+                return
+            later = [saved for step, saved in found.items() if saved.is_committed and step > resumed.step]
+            for saved in later:
+                log.warning("%s will be removed once this attempt has saved a checkpoint.", saved.url)
+            settings = self.job.settings
+            if resumed.step >= settings.max_train_steps and settings.resume_from_checkpoint == "latest" and not later:
+                self._prune(resumed)  # no save is to come that would finish a pruning which a kill interrupted
 
         on_leader(self.world, tidy)
 

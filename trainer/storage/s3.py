@@ -15,13 +15,14 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import Loader
+from botocore.parsers import ResponseParserError
 from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
 from s3transfer.manager import TransferManager
 from urllib3.exceptions import HTTPError
 
 from ..errors import Failure
-from .folder import disk_errors, replacing
-from .store import Denied, Entry, Unreachable
+from .folder import replacing
+from .store import Denied, Entry, Unreachable, read_if_present
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,12 @@ LOADER = Loader()
 PART = 32 << 20
 THREADS = 10
 ATTEMPTS = 5
+READ_TIMEOUT = 60
 UPLOADS = ".dreamfleet/uploads/"
 """An empty object here names each multipart upload in progress, because MinIO lists them only by their exact key."""
 
-RACE_LOST = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+RACE_LOST = ("ConditionalRequestConflict", "NoSuchKey")
+CONDITION_FAILED = ("PreconditionFailed", "NotImplemented", "InvalidArgument", "InvalidRequest")
 BROKEN_BODY = (
     botocore_errors.ResponseStreamingError,
     botocore_errors.IncompleteReadError,
@@ -64,6 +67,7 @@ class S3Store:
         config = Config(
             retries=retries,
             connect_timeout=10,
+            read_timeout=READ_TIMEOUT,
             max_pool_connections=2 * THREADS,
             tcp_keepalive=True,
             # Some services reject the checksums that botocore adds by default. Checkpoints carry their own.
@@ -111,7 +115,7 @@ class S3Store:
         while True:
             answer = self.client.get_object(**self._address(key), **arguments)
             try:
-                return answer["Body"].read(), answer["ETag"]
+                return answer["Body"].read(), answer.get("ETag", "")
             except BROKEN_BODY:
                 if not (attempts := attempts - 1):
                     raise
@@ -133,12 +137,13 @@ class S3Store:
             try:
                 self.client.put_object(**self._address(key), Body=content, **condition)
             except ClientError as error:
-                if _code(error) not in (*RACE_LOST, "NotImplemented", "InvalidArgument", "InvalidRequest"):
-                    raise
                 if _code(error) in RACE_LOST:
-                    # If only the answer was lost, botocore's second attempt has collided with its first.
-                    return self._get(key)[0] == content
-                self.write(key, content)  # a service without conditions: the comparison above is all there is
+                    return False
+                if _code(error) not in CONDITION_FAILED:
+                    raise
+                if (found := read_if_present(self, key)) != expected:
+                    return found == content  # an answer was lost, and botocore's second attempt met its first
+                self.write(key, content)  # the service cannot do conditions, so comparing is all that there is
         return True
 
     def upload(self, key: str, file: Path) -> None:
@@ -194,15 +199,14 @@ class S3Store:
     def _errors(self, key: str) -> Iterator[None]:
         url = self.url(key)
         try:
-            with disk_errors(Path(key)):
-                yield
+            yield
         except ClientError as error:
             raise _refusal(error, url) from None
         except MISCONFIGURED as error:
             raise Denied(
                 f"Cannot use {url}: {error}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
             ) from None
-        except (BotoCoreError, RetriesExceededError, S3DownloadFailedError, HTTPError) as error:
+        except (BotoCoreError, RetriesExceededError, S3DownloadFailedError, HTTPError, ResponseParserError) as error:
             cause = re.sub(r"//[^/\s]*@", "//", str(error))  # an endpoint or a proxy may come with a password
             raise Unreachable(f"Cannot reach {url}: {cause}. Check the network and AWS_ENDPOINT_URL.") from None
 
