@@ -12,5 +12,6 @@ spec:
       - { name: badInput, action: FailJobSet, onJobFailureReasons: [PodFailurePolicy] }
   replicatedJobs:
     - name: node
+      replicas: 1
       template:
         spec: {} # the base's Job goes here
