@@ -12,7 +12,7 @@ import socket
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from trainer.cluster.gpus import visible_gpus
 
@@ -27,6 +27,8 @@ REHEARSAL_SIDE = 64
 
 
 class Bench:
+    baselines: ClassVar[dict[tuple[Any, ...], dict[str, Any]]] = {}
+
     def __init__(self, options: argparse.Namespace, name: str) -> None:
         self.options, self.name, self.case = options, name, CASES[name]
         self.folder, self.model = options.scratch / name, options.scratch / "models" / self.case.model
@@ -72,6 +74,13 @@ class Bench:
         return inputs
 
     def _baseline(self, baseline: Baseline) -> dict[str, Any]:
+        """Measured once in a run, however many jobs stand beside it."""
+        key = (self.case.model, self.case.ranks, baseline.program, baseline.flags)
+        if key not in self.baselines:
+            self.baselines[key] = self._measure_baseline(baseline)
+        return self.baselines[key]
+
+    def _measure_baseline(self, baseline: Baseline) -> dict[str, Any]:
         if not baseline.program.endswith(".py"):
             side = REHEARSAL_SIDE if self.options.rehearse else 1024
             arguments = self.model, self.case.ranks, baseline.steps, side
@@ -115,6 +124,8 @@ def _rank_zero_of(ranks: int) -> dict[str, str]:
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _rounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_rounded, value))
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 

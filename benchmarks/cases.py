@@ -62,6 +62,12 @@ CASES = {
         whole=True,
         teraflop=164,
     ),
+    "flux-lora-fp8": Case(
+        "flux",
+        FLUX_LORA | COMPILED | {"fp8_matmul": True},
+        (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT),),
+        teraflop=164,
+    ),
     "flux-lora-24gb": Case(
         "flux",
         FLUX_LORA | COMPILED | PREVIEWS | {"gpu_memory": 22},

@@ -33,6 +33,7 @@ def described(job: Job, rows: list[dict[str, Any]]) -> dict[str, Any]:
         raise RuntimeError("the last step was skipped")
     return {
         "step_seconds": [row["seconds"] for row in rows],
+        "losses": [row["loss"] for row in rows[:14]],
         "allocated_gpu_gib": rows[-1].get("gpu_memory_gib"),
         "predicted_gpu_gib": summary.memory(job)["gpu_gib"],
         "layout": job.layout.model_dump(exclude_defaults=True),

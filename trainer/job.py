@@ -10,7 +10,7 @@ from .photos import Subject
 
 
 class Layout(BaseModel):
-    """How the job is laid out on each GPU. The last three fields trade precision; the others change only rounding."""
+    """How the job is laid out on each GPU. The last four fields trade precision; the others change only rounding."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -28,6 +28,8 @@ class Layout(BaseModel):
     eight_bit_adam: bool = False
     fp8_frozen: bool = False
     """Store frozen weights in 8 bits."""
+    fp8_matmul: bool = False
+    """Multiply by the denoiser's frozen weights in 8 bits."""
 
 
 class Job(BaseModel):

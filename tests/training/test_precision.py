@@ -81,9 +81,15 @@ def test_one_overflow_is_skipped_and_halves_the_loss_scale(settings, options):
     assert [row["loss"] is not None and math.isfinite(float(row["loss"])) for row in metrics(output)] == [1, 0, 1]
 
 
-def test_an_fp8_base_follows_the_loss_of_the_exact_one(settings):
-    job = {"rank": 4, "max_train_steps": 8, "learning_rate": 1e-2}
+@pytest.mark.parametrize("trade", [{"fp8_base": True}, {"fp8_matmul": True, "mixed_precision": "bf16"}], ids=str)
+def test_fp8_follows_the_exact_loss(settings, trade):
+    job = {
+        "rank": 4,
+        "max_train_steps": 8,
+        "learning_rate": 1e-2,
+        "mixed_precision": trade.get("mixed_precision", "no"),
+    }
     exact = [row["loss"] for row in metrics(train(**settings(name="exact", **job)))]
-    lean = [row["loss"] for row in metrics(train(**settings(**job, fp8_base=True)))]
+    lean = [row["loss"] for row in metrics(train(**settings(**job | trade)))]
     assert lean == pytest.approx(exact, rel=0.1)
     assert lean != exact

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from ..job import Job
 from .base import Engine
+from .fp8 import FP8, use_fp8_products
 from .kernels import can_compile, compile_blocks
 from .plain import PlainEngine
 from .units import DTYPES, Assembly, Storage
@@ -26,8 +26,10 @@ def build_engine(
     """`components` are on the meta device. `losses` calls them, and the first of its results is the one to minimise."""
     layout = job.layout
     dtype = DTYPES[job.settings.mixed_precision]
-    frozen_dtype = torch.float8_e4m3fn if layout.fp8_frozen else dtype
+    frozen_dtype = FP8 if layout.fp8_frozen else dtype
     storage = Storage(world.device, dtype, frozen_dtype, world.size)
+    if layout.fp8_matmul:
+        use_fp8_products(components[job.model.denoiser].modules())
     assemble = partial(Assembly, components, blocks, losses, storage)
     engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())
 

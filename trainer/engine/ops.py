@@ -16,8 +16,8 @@ def forbid_compiling() -> None:
         raise RuntimeError(f"DeepSpeed asked to compile its op {builder.name}, and dreamfleet compiles none in a job.")
 
     OpBuilder.jit_load = refuse
-    # Built at start-up on a CPU unless it is marked as incompatible. Without it DeepSpeed simply uses gloo.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Left alone, it asks the compilers what they could build, and on a CPU builds collectives to use in place of gloo.
+    deepspeed.ops.__compatible_ops__ = {}
 
 
 def is_prebuilt(op: str) -> bool:

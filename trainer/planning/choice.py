@@ -84,6 +84,7 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware, shapes: int
             stochastic_rounding=rounding,
             eight_bit_adam=eight_bit,
             fp8_frozen=fp8,
+            fp8_matmul=settings.fp8_matmul,
         )
 
 

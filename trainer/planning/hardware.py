@@ -23,6 +23,7 @@ class Hardware:
     host_memory: float = float("inf")
     """For each rank."""
     has_bf16: bool = True
+    has_fp8: bool = True
     has_fast_links: bool = False
     is_cuda: bool = True
 
@@ -37,6 +38,7 @@ class Hardware:
             gpu_memory=cap or min(gpu.memory for gpu in gpus),
             host_memory=_host_memory() / placement.nproc_per_node,
             has_bf16=all(gpu.capability >= (8, 0) for gpu in gpus),
+            has_fp8=all(gpu.capability >= (8, 9) for gpu in gpus),
             has_fast_links=placement.nodes == 1 and bool(NVLINKED.search(gpus[0].name)),
         )
 

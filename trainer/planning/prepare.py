@@ -95,6 +95,10 @@ def _check(settings: Settings, model: Model, hardware: Hardware) -> None:
         raise BadInput(f"{model.row.title} has no CLIP text encoder to train. Leave out --train_text_encoder.")
     if settings.mixed_precision == "bf16" and not hardware.has_bf16:
         raise BadInput("bf16 needs an Ampere GPU or a later one. Use --mixed_precision fp16 on this one.")
+    if settings.fp8_matmul and not (
+        hardware.has_fp8 and (settings.method, settings.mixed_precision) == ("lora", "bf16")
+    ):
+        raise BadInput("--fp8_matmul needs a LoRA, --mixed_precision bf16, and an Ada GPU or a later one.")
     if settings.optimizer == "prodigy" and settings.text_encoder_lr not in (None, settings.learning_rate):
         raise BadInput("Prodigy finds one rate for all that it trains. Leave out --text_encoder_lr.")
     if settings.optimizer == "prodigy" and settings.learning_rate <= 0.1:

@@ -26,6 +26,7 @@ def headline(job: Job) -> str:
         "8-bit AdamW": layout.eight_bit_adam,
         "stochastic rounding": layout.stochastic_rounding,
         "fp8 base": layout.fp8_frozen,
+        "fp8 products": layout.fp8_matmul,
     }
     how = ["fp32" if settings.mixed_precision == "no" else settings.mixed_precision, *filter(options.get, options)]
     return (

@@ -24,6 +24,8 @@ class HardwareSettings(Group):
     """Train bf16 weights with no fp32 copy, rounding at random (default: only when a copy does not fit)."""
     fp8_base: bool = False
     """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit on the GPU)."""
+    fp8_matmul: bool = False
+    """Multiply by a LoRA's frozen base in 8 bits: faster and less exact. Needs bf16 and an Ada GPU or a later one."""
     allow_tf32: bool = False
     """Let fp32 matrix products round their inputs to TF32, on Ampere and later."""
     compile: Literal["auto", "on", "off"] = "auto"
