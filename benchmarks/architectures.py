@@ -7,6 +7,7 @@ python -m benchmarks.architectures flux /scratch/flux --device cuda
 
 import argparse
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -197,7 +198,10 @@ def empty(kind: str, component: str, *, shrink: bool = False) -> nn.Module:
 
 
 def write(kind: str, folder: Path | str, device: torch.device | str, *, shrink: bool = False) -> Path:
-    """Write a diffusers folder, drawing its weights on `device` one tensor at a time. `shrink` makes it a toy."""
+    """Write a diffusers folder, drawing its weights on `device` one tensor at a time. `shrink` makes it a toy.
+
+    On the meta device the files are sparse: their headers are true, which is all that `plan` reads.
+    """
     folder = Path(folder)
     dtype = torch.float32 if kind == "sd15" else torch.bfloat16
     networks = {component: empty(kind, component, shrink=shrink).to(dtype) for component in ARCHITECTURES[kind]}
@@ -278,6 +282,9 @@ def _lay_out(network: Any, folder: Path) -> dict[Path, dict[str, Tensor]]:
 def _write_shard(file: Path, tensors: dict[str, Tensor], device: torch.device | str) -> None:
     shapes = {name: (STORED_AS[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items()}
     shard = TensorFile(file, shapes)
+    if device == "meta":
+        os.truncate(file, file.stat().st_size + sum(tensor.nbytes for tensor in tensors.values()))
+        return
     generator = torch.Generator(device).manual_seed(derive_seed(0, file.parent.name, file.name))
     for name, like in tensors.items():
         # Small matrices, norms at 1 and biases at 0 keep even the deepest of these models finite.

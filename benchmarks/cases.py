@@ -122,7 +122,12 @@ CASES = {
     "sd35-lora": Case(
         "sd35",
         {"rank": 16},
-        (Baseline("train_dreambooth_lora_sd3.py", f"{LORA_SCRIPT} --cache_latents --max_sequence_length 256"),),
+        # With --cache_latents the script crashes in bf16.
+        (
+            Baseline(
+                "train_dreambooth_lora_sd3.py", f"{LORA_SCRIPT} --dataloader_num_workers 4 --max_sequence_length 256"
+            ),
+        ),
     ),
     "flux2-klein-lora": Case(
         "flux2-klein",

@@ -77,6 +77,7 @@ LAYOUTS = {
     "zero2": (2, {"zero_stage": 2}),
     "zero2-offload": (2, {"zero_stage": 2, "offload_optimizer_device": "cpu", "train_batch_size": 2}),
     "zero3-four-ranks": (4, {"zero_stage": 3, "layout": {"keep_gathered": True}}),
+    "zero3-two-nodes": (4, {"zero_stage": 3, "layout": {"keep_gathered": False, "node_ranks": 2}}),
     "zero3-offload": (2, {"zero_stage": 3, "offload_optimizer_device": "cpu", "offload_param_device": "cpu"}),
     "zero3-regathered": (2, {"zero_stage": 3, "layout": {"keep_gathered": False, "recompute": 0.5}}),
     "zero3-compiled": (

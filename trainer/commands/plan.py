@@ -13,6 +13,7 @@ from ..errors import Exit
 from ..job import Job
 from ..planning import prepare, summary
 from ..planning.deepspeed import deepspeed_config
+from ..planning.memory import GIB
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,10 @@ def _readable(job: Job, plan: dict[str, Any]) -> str:
             f"GPU:        {memory['gpu_gib']:.1f} GiB each (weights {memory['weights_gib']:.1f}, "
             f"optimizer {memory['optimizer_gib']:.1f}, working {memory['working_gib']:.1f})\n"
             f"host:       {memory['host_gib']:.1f} GiB a rank\n"
-            f"checkpoint: {memory['checkpoint_gib']:.2f} GiB in all\n"
-            f"network:    {memory['sent_per_step_gib']:.2f} GiB sent by each rank in a step"
+            f"checkpoint: {memory['checkpoint_gib']:.2f} GiB in all, stored in {memory['checkpoint_seconds']:.0f} s "
+            f"if each node writes {summary.STORING_RATE / GIB} GiB/s\n"
+            f"network:    {memory['sent_per_step_gib']:.2f} GiB sent by each rank in a step, "
+            f"{memory['between_nodes_gib']:.2f} GiB from node to node"
         ),
     }
     blocks = ("\n  ".join([f"{title}:", *body.splitlines()]) for title, body in sections.items())

@@ -92,6 +92,8 @@ class ZeroEngine(Engine):
             self._engine.empty_partition_cache()
             for group in range(len(self.masters)):
                 self._zero._reassign_or_swap_out_partitioned_parameters(group)
+            for flat in self.assembly.parameters():
+                flat.ds_secondary_tensor = None  # type: ignore[attr-defined]  # a node's copy of the weights before
         else:
             self._zero.update_lp_params()
 

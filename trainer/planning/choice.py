@@ -1,6 +1,7 @@
 """The fastest layout that fits, among those that the user's settings allow."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -69,9 +70,11 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware, shapes: int
     compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
     may_graph = hardware.is_cuda and work.is_unet and settings.compile != "off" and not settings.lora_dropout
     recomputes = [eighths / 8 for eighths in range(9)]
-    for stage, recompute, *flags in product(range(4), recomputes, *[(False, True)] * 7):
-        offload_optimizer, offload_parameters, keep, graph, eight_bit, rounding, fp8 = flags
-        if (stage < 3 and (keep or offload_parameters)) or (graph and (stage or not may_graph)):
+    for stage, recompute, *flags in product(range(4), recomputes, *[(False, True)] * 8):
+        offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding, fp8 = flags
+        if (stage < 3 and (keep or node_copy or offload_parameters)) or (graph and (stage or not may_graph)):
+            continue
+        if node_copy and (keep or offload_parameters or not hardware.node_ranks):
             continue
         yield Layout.model_construct(
             zero_stage=stage,
@@ -79,6 +82,7 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware, shapes: int
             offload_parameters=offload_parameters,
             recompute=recompute,
             keep_gathered=keep,
+            node_ranks=hardware.node_ranks if node_copy else 0,
             compile=compiles,
             cuda_graph=graph,
             stochastic_rounding=rounding,
@@ -131,7 +135,8 @@ def _cost(layout: Layout, work: Workload, hardware: Hardware) -> float:
         cost += 0.08  # its all-reduce is in fp32, and overlaps with nothing
     if layout.zero_stage == 3:
         cost += 0.4 * bool(work.frozen)  # a frozen base that stays whole needs no network at all
-        cost += 0 if layout.keep_gathered else 0.03 if hardware.has_fast_links else 0.4
+        if not layout.keep_gathered:  # a second gather, over the links in a node or over slower ones
+            cost += 0.03 if hardware.has_fast_links else 0.1 if layout.node_ranks else 0.4
     if work.is_unet and not layout.cuda_graph:
         cost += 0.5
     cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + layout.fp8_frozen
@@ -154,7 +159,7 @@ def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
             changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}
             return f"It would fit with {' '.join(f'--{name} {str(value).lower()}' for name, value in changes.items())}."
     for ranks in (hardware.ranks * 2**doublings for doublings in range(1, 7)):
-        more = Hardware(**vars(hardware) | {"ranks": ranks})
+        more = replace(hardware, ranks=ranks)
         if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more, 1)):
             return f"It would fit on {ranks} such GPUs{'' if work.frozen else ', and may as a LoRA (--rank 16)'}."
     return "More such GPUs would not help: lower --train_batch_size or --resolution."

@@ -36,6 +36,7 @@ def deepspeed_config(settings: Settings, layout: Layout) -> dict[str, Any]:
             "stage3_max_live_parameters": UNLIMITED if layout.keep_gathered else 3 * PREFETCH,
             "stage3_max_reuse_distance": UNLIMITED if layout.keep_gathered else 0,
             "sub_group_size": OPTIMIZER_PIECE,
+            "zero_hpz_partition_size": layout.node_ranks or 1,
         }
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": settings.train_batch_size,

@@ -18,6 +18,8 @@ MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 @dataclass(frozen=True)
 class Hardware:
     ranks: int
+    node_ranks: int = 0
+    """The ranks on each node, if there are several nodes and all have the same number, more than one."""
     gpu_memory: float | None = None
     """In bytes. None on a CPU."""
     host_memory: float = float("inf")
@@ -31,10 +33,13 @@ class Hardware:
     def find(cls, settings: Settings, placement: Placement, *, described: bool) -> Self:
         """With `described`, --gpu_memory may stand for GPUs that are not here."""
         ranks, cap = placement.world_size, settings.gpu_memory and settings.gpu_memory * GIB
+        alike = placement.nodes > 1 and len(set(placement.slots)) == 1 and placement.nproc_per_node > 1
+        node_ranks = placement.nproc_per_node if alike else 0
         if not (gpus := visible_gpus()):
-            return cls(ranks, cap) if cap and described else cls(ranks, is_cuda=False)
+            return cls(ranks, node_ranks, cap) if cap and described else cls(ranks, node_ranks, is_cuda=False)
         return cls(
             ranks,
+            node_ranks,
             gpu_memory=cap or min(gpu.memory for gpu in gpus),
             host_memory=_host_memory() / placement.nproc_per_node,
             has_bf16=all(gpu.capability >= (8, 0) for gpu in gpus),

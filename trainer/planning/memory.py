@@ -1,4 +1,4 @@
-"""What a layout costs each rank: GPU memory, host memory, checkpoint and network bytes."""
+"""What a layout costs each rank: GPU memory, host memory and checkpoint."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -36,16 +36,16 @@ class Footprint:
     host: float
     checkpoint: float
     """Over all ranks."""
-    sent_per_step: float
 
     @classmethod
     def of(cls, work: Workload, settings: Settings, layout: Layout, ranks: int) -> Self:
-        value = 4 if settings.mixed_precision == "no" else 2
-        stage, trained = layout.zero_stage, work.trained
+        value, stage, trained = work.bytes_per_value, layout.zero_stage, work.trained
         share = 1 / ranks if stage else 1
 
         base = trained * value + work.frozen * (1 if layout.fp8_frozen else value)
         weights = base * share if stage == 3 else base
+        if layout.node_ranks:
+            weights += base / layout.node_ranks
         master = value if layout.stochastic_rounding else 4
         stored = master + (EIGHT_BIT_BYTES if layout.eight_bit_adam else OPTIMIZER_BYTES[settings.optimizer])
         stored += 4 * settings.use_ema
@@ -62,7 +62,7 @@ class Footprint:
         if layout.offload_parameters:
             host, weights = host + weights, 0
 
-        working = _working(work, settings, layout, value, share)
+        working = _working(work, settings, layout, share)
         fixed = RUNTIME + WORKSPACE + COLLECTIVES * (ranks > 1)
         peak = max(weights + optimizer + working, work.largest_frozen_encoder * value)
         return cls(
@@ -72,11 +72,11 @@ class Footprint:
             gpu=fixed + HEADROOM * peak,
             host=host,
             checkpoint=trained * stored,
-            sent_per_step=_sent(work, settings, layout, value) * (ranks - 1) / ranks,
         )
 
 
-def _working(work: Workload, settings: Settings, layout: Layout, value: int, share: float) -> float:
+def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
+    value = work.bytes_per_value
     block = work.largest_block * value
     kept = (1 - layout.recompute) * work.activations + layout.recompute * work.block_inputs
     passes = value * (kept + 4 * work.activations / work.blocks)  # a block's own backward pass; the first are largest
@@ -102,14 +102,3 @@ def _working(work: Workload, settings: Settings, layout: Layout, value: int, sha
     if layout.cuda_graph:  # a graph keeps its memory to itself
         return passes + decoding * bool(settings.validation_prompt)
     return max(passes, update, decoding)
-
-
-def _sent(work: Workload, settings: Settings, layout: Layout, value: int) -> float:
-    """Bytes in one step's collectives. A ring sends them once to gather or scatter, and twice for an all-reduce."""
-    gradients, passes = work.trained * value, settings.gradient_accumulation_steps
-    if layout.zero_stage == 0:
-        return 2 * work.trained * (value if layout.stochastic_rounding else 4)
-    if layout.zero_stage < 3:
-        return gradients * (passes if layout.zero_stage == 2 else 1) + work.trained * value
-    gathers = 1 if layout.keep_gathered else 2
-    return passes * (gathers * (work.trained + work.frozen) * value + gradients)

@@ -2,15 +2,24 @@
 
 from ..job import Job
 from .memory import GIB, Footprint
+from .traffic import Traffic
 from .workload import Workload
+
+STORING_RATE = 0.5 * GIB
+"""Bytes a second that a node is assumed to get into its folder or bucket. Each save logs what it really took."""
 
 
 def memory(job: Job) -> dict[str, float]:
     """Predictions for one rank, but for the checkpoint, which is of all."""
     work = Workload.of_job(job)
     footprint = Footprint.of(work, job.settings, job.layout, job.world_size)
-    sizes = {f"{name}_gib": round(size / GIB, 3) for name, size in vars(footprint).items()}
-    return {"trained_parameters": work.trained, **sizes}
+    traffic = Traffic.of(work, job.settings, job.layout, job.world_size)
+    sizes = vars(footprint) | {"sent_per_step": traffic.total, "between_nodes": traffic.among_all * (job.nodes > 1)}
+    return {
+        "trained_parameters": work.trained,
+        **{f"{name}_gib": round(size / GIB, 3) for name, size in sizes.items()},
+        "checkpoint_seconds": round(footprint.checkpoint / job.nodes / STORING_RATE, 1),
+    }
 
 
 def headline(job: Job) -> str:
@@ -21,6 +30,7 @@ def headline(job: Job) -> str:
         "optimizer offloaded": layout.offload_optimizer,
         "weights offloaded": layout.offload_parameters,
         f"{layout.recompute:.0%} of blocks recomputed": layout.recompute,
+        "a copy of the weights in each node": layout.node_ranks,
         "compiled": layout.compile,
         "CUDA graph": layout.cuda_graph,
         "8-bit AdamW": layout.eight_bit_adam,

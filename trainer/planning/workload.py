@@ -29,6 +29,8 @@ class Workload:
     frozen: int
     """In the networks that take part in a step."""
     largest_block: int
+    last_used: int
+    """What ZeRO-3 still holds when the backward pass begins: one block, and the layers outside any."""
     largest_frozen_encoder: int
     blocks: int
     activations: float
@@ -36,6 +38,7 @@ class Workload:
     """What remains of the activations when every block is recomputed."""
     pixels: int
     is_unet: bool
+    bytes_per_value: int
 
     @classmethod
     def of_job(cls, job: Job) -> Self:
@@ -64,12 +67,14 @@ class Workload:
             trained=trained,
             frozen=frozen,
             largest_block=max(blocks.values()),
+            last_used=blocks[""] + min(size for name, size in blocks.items() if name),
             largest_frozen_encoder=max((sizes[name] for name in model.text_encoders if name not in in_step), default=0),
             blocks=len(blocks.keys() - {""}),
             activations=images * activations,
             block_inputs=images * inputs,
             pixels=max(pixels, settings.resolution**2),
             is_unet=is_unet,
+            bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
 
 
