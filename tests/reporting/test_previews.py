@@ -1,7 +1,10 @@
 """Previews and `sample`, on real runs."""
 
+import contextlib
 import json
-import shutil
+import os
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,8 @@ from PIL import Image
 
 from tests.harness import train
 from trainer.cli import main
+from trainer.models import Model
+from trainer.models.single_file import write_single_file
 from trainer.training.previews import preview_interval
 
 PROMPT = "sks toy on a hill"
@@ -66,9 +71,29 @@ def sample(capsys, tmp_path, monkeypatch):
     return sample
 
 
+def transformer_only(pipeline):
+    """Settings for a base that is one file with no text encoder or VAE, named by a relative path."""
+    write_single_file(Model(path=pipeline, source="", family="flux"), Path("flux.safetensors"))
+    return {"pretrained_model_name_or_path": "flux.safetensors", "base_pipeline": os.path.relpath(pipeline)}
+
+
+def follow_the_card(output, seed):
+    """Do as it says, in the output, but on the CPU and from a seed."""
+    code = (output / "README.md").read_text().split("```")[1].removeprefix("python")
+    code = code.replace("'cuda'", "'cpu'").replace(".bfloat16", ".float32").replace(".float16", ".float32")
+    with contextlib.chdir(output):
+        for command in re.findall("^# First: dreamfleet (.*)", code, re.MULTILINE):
+            assert main([*shlex.split(command), "--work_dir", "scratch"]) == 0
+        exec(code.replace("pipe(", f"pipe(generator=torch.Generator().manual_seed({seed}),"), {})
+    return output / "picture.png"
+
+
 @pytest.mark.parametrize(("kind", "method"), [("flux", "lora"), ("sd", "full")])
-def test_sample_and_the_cards_code_reproduce_the_last_preview(settings, scoring_models, sample, kind, method):
+def test_sample_and_the_cards_code_reproduce_the_last_preview(
+    settings, miniature, scoring_models, sample, kind, method
+):
     changes = {"validation_prompt": (PROMPT,), "num_validation_images": 2, "learning_rate": 1e-2, **scoring_models}
+    changes |= transformer_only(miniature(kind)) if kind == "flux" else {}
     output = train(**settings(kind, method=method, **changes))
     first, last = ([pixels(output / name) for name in each["pictures"][PROMPT]] for each in previews_of(output))
     scores = previews_of(output)[-1]["scores"]
@@ -83,11 +108,7 @@ def test_sample_and_the_cards_code_reproduce_the_last_preview(settings, scoring_
 
     [again] = sample(output, "--prompt", PROMPT, "--num_images", 1, "--seed", 5)["pictures"][PROMPT]
     assert again == "samples/0003-sks-toy-on-a-hill.png"
-    code = (output / "README.md").read_text().split("```")[1].removeprefix("python")
-    code = code.replace("'cuda'", "'cpu'").replace(".bfloat16", ".float32").replace(".float16", ".float32")
-    shutil.copytree(output, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("samples"))
-    exec(code.replace("pipe(", "pipe(generator=torch.Generator().manual_seed(5),"), {})
-    assert np.abs(pixels("picture.png") - pixels(again)).max() <= 1
+    assert np.abs(pixels(follow_the_card(output, seed=5)) - pixels(again)).max() <= 1
 
 
 def test_sample_refuses_what_it_cannot_do_and_says_why(settings, sample, photos):
@@ -99,6 +120,7 @@ def test_sample_refuses_what_it_cannot_do_and_says_why(settings, sample, photos)
     Path("broken/half.png").write_bytes(next(photos.iterdir()).read_bytes()[:200])
     assert "is not the output of a run" in sample("elsewhere", "--prompt", PROMPT, code=2)
     assert "Give --prompt" in sample(output, code=2)
+    assert "base model" in sample(output, "--prompt", PROMPT, "--pretrained_model_name_or_path", "gone", code=2)
     assert "multiples of" in sample(output, "--prompt", PROMPT, "--width", 33, code=2)
     assert "Choose another --dest" in sample(output, "--prompt", PROMPT, "--dest", "broken/half.png", code=2)
     assert "no pictures in nowhere" in sample(output, "--score", "nowhere", code=2)

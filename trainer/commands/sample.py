@@ -12,7 +12,7 @@ from tempfile import TemporaryFile
 from .. import photos, storage
 from ..config import Parser, Settings
 from ..errors import BadInput, Exit
-from ..models import open_model
+from ..models import Model, open_model
 from ..models.layout import LORA_FILE
 from ..photos.captions import read_captions
 from ..photos.folders import list_folder
@@ -105,15 +105,12 @@ def _settings_of_run(arguments: Namespace, *, must_be_finished: bool) -> Setting
 
 
 def _generate(settings: Settings, arguments: Namespace, cache_dir: Path) -> Files:
-    lora = settings.method == "lora"
-    export = dict.fromkeys(MODEL_CHOICES) | {"pretrained_model_name_or_path": settings.output_dir}
-    model = open_model(settings if lora else settings.replace(**export), cache_dir)
+    model, adapter = _open_export(settings, cache_dir)
     width, height = arguments.width or settings.resolution, arguments.height or settings.resolution
     if width % model.multiple or height % model.multiple or max(width, height) > (model.largest_side or float("inf")):
         limit = f", up to {model.largest_side}" if model.largest_side else ""
         raise BadInput(f"This model needs a --width and --height that are multiples of {model.multiple}{limit}.")
     numbers = _free_numbers(arguments.dest)
-    adapter = _lora_file(settings.output_dir, cache_dir) if lora else None
 
     from ..scoring.painter import Painter
 
@@ -136,11 +133,22 @@ def _generate(settings: Settings, arguments: Namespace, cache_dir: Path) -> File
     return files
 
 
-def _lora_file(output: str, cache_dir: Path) -> Path:
+def _open_export(settings: Settings, cache_dir: Path) -> tuple[Model, Path | None]:
+    """A full fine-tune, or else the base model and the LoRA's file."""
+    output = settings.output_dir
+    if settings.method == "full":
+        whole = settings.replace(pretrained_model_name_or_path=output, **dict.fromkeys(MODEL_CHOICES))
+        return open_model(whole, cache_dir), None
     file = storage.local_copy(output, cache_dir, lambda key: key == LORA_FILE) / LORA_FILE
     if not file.is_file():
         raise BadInput(f"{output} has lost its {LORA_FILE}. `dreamfleet export` makes one from a checkpoint.")
-    return file
+    try:
+        return open_model(settings, cache_dir), file
+    except BadInput as error:
+        raise BadInput(
+            f"The LoRA's base model cannot be opened: {error}\n"
+            "Run this where the training was started, or give --pretrained_model_name_or_path."
+        ) from None
 
 
 def _free_numbers(folder: Path) -> Iterator[int]:

@@ -7,7 +7,8 @@ from ..job import Job
 from ..models.layout import LORA_FILE
 from ..storage import is_remote
 
-MODEL_CHOICES = {"revision", "variant", "base_pipeline", "pretrained_vae_model_name_or_path"}
+MODEL_PARTS = {"base_pipeline", "pretrained_vae_model_name_or_path"}
+MODEL_CHOICES = {"revision", "variant", *MODEL_PARTS}
 UNET_FAMILIES = ("sd", "sdxl")
 
 
@@ -37,24 +38,42 @@ def sample_command(job: Job) -> str:
 def loading_code(job: Job, location: str) -> str:
     """Stock diffusers code that makes a picture with the export at `location`."""
     settings, model = job.settings, job.model
-    first = []
+    commands = []
     if is_remote(location):
-        first.append(["aws", "s3", "sync", location, "result", "--exclude", "checkpoint-*"])
+        commands.append(["aws", "s3", "sync", location, "result", "--exclude", "checkpoint-*"])
         location = "result"
     source, options = location, {}
     if settings.method == "lora":
-        source, options = model.source, {"revision": settings.revision, "variant": model.variant}
+        source, options = _from_anywhere(model.source), {"revision": settings.revision, "variant": model.variant}
         if "://" in source or model.folder(model.denoiser).is_symlink():  # put together by us
-            chosen = settings.model_dump(include=MODEL_CHOICES, exclude_none=True)
-            first.append(["dreamfleet", "fetch", source, "base", *(f"--{key}={text}" for key, text in chosen.items())])
+            commands.append(_fetch_command(job, "base"))
             source, options = "base", {"variant": model.variant}
-    downloads = [f"# First: {' '.join(shlex.join(command).splitlines())}" for command in first]
+    downloads = [f"# First: {' '.join(shlex.join(command).splitlines())}" for command in commands]
 
     dtype = "torch.float16" if model.family in UNET_FAMILIES else "torch.bfloat16"
     keywords = "".join(f", {name}={value!r}" for name, value in options.items() if value)
     load = [f"pipe = {model.pipeline_class}.from_pretrained({source!r}{keywords}, dtype={dtype})"]
     if settings.method == "lora":
         load.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILE!r})")
+    imports = ["import torch", f"from diffusers import {model.pipeline_class}", ""]
+    return "\n".join([*downloads, *imports, *load, "pipe.to('cuda')", "", *_sampling_code(job)])
+
+
+def _fetch_command(job: Job, destination: str) -> list[str]:
+    """It makes a plain diffusers folder of the base model, whatever that was put together from."""
+    chosen = job.settings.model_dump(include=MODEL_CHOICES, exclude_none=True)
+    flags = (f"--{name}={_from_anywhere(text) if name in MODEL_PARTS else text}" for name, text in chosen.items())
+    return ["dreamfleet", "fetch", _from_anywhere(job.model.source), destination, *flags]
+
+
+def _from_anywhere(location: str) -> str:
+    """A path that does not depend on the working folder. A Hub name or a URL stays as it is."""
+    path = Path(location).expanduser()
+    return str(path.absolute()) if path.exists() else location
+
+
+def _sampling_code(job: Job) -> list[str]:
+    settings, model = job.settings, job.model
     sampling = {
         "prompt": _prompt(job),
         "width": settings.resolution,
@@ -64,9 +83,7 @@ def loading_code(job: Job, location: str) -> str:
         "max_sequence_length": settings.max_sequence_length if model.family not in UNET_FAMILIES else None,
     }
     arguments = (f"    {name}={value!r}," for name, value in sampling.items() if value is not None)
-    call = ["pipe(", *arguments, ").images[0].save('picture.png')"]
-    imports = ["import torch", f"from diffusers import {model.pipeline_class}", ""]
-    return "\n".join([*downloads, *imports, *load, "pipe.to('cuda')", "", *call])
+    return ["pipe(", *arguments, ").images[0].save('picture.png')"]
 
 
 def _prompt(job: Job) -> str:
