@@ -76,6 +76,20 @@ def test_the_page_follows_the_run(paper_job):
     assert "stopped" in page_of(job).texts("span")[0]
 
 
+@pytest.mark.parametrize(("prior", "remedy"), [(False, "Prior preservation"), (True, "--prior_loss_weight")])
+def test_overfitting_and_drift_are_warned_of_once_in_the_log_and_on_the_page(paper_job, caplog, prior, remedy):
+    job = paper_job(with_prior_preservation=prior, class_prompt="a toy", class_data_dir="toys")
+    with attempt(job) as reporter:
+        for step, (variety, drift) in enumerate([(0.4, 0.3), (0.3, 0.3), (0.05, 0.3), (0.04, 0.7), (0.03, 0.8)]):
+            show(reporter, step, subject_fidelity=step / 5, variety=variety, photo_variety=0.2, class_drift=drift)
+    overfitted, drifted = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert overfitted.startswith("Step 2 looks overfitted")
+    assert drifted.startswith("At step 3") and remedy in drifted
+    page = page_of(job)
+    assert "Best so far: step 1" in page.texts("h2")
+    assert len([each for each in page.elements if each.get("class") == "warning"]) == 2
+
+
 def test_a_long_run_shows_some_previews_among_them_the_first_the_last_and_the_best(paper_job):
     job = paper_job()
     with attempt(job) as reporter:

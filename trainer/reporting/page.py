@@ -80,8 +80,8 @@ class Page:
             facts["Each step"] = f"{pace:.3g} s"
             if history.state == "running":
                 facts["Time left"] = duration(pace * max(0, self.job.settings.max_train_steps - history.step))
-        facts["Hardware"] = f"{attempt['ranks']} × {attempt['device']}"
         facts["Restarts"] = str(len(history.attempts.rows) - 1)
+        facts["Hardware"] = f"{attempt['ranks']} × {attempt['device']}"
         return facts
 
     @cached_property

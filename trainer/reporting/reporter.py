@@ -47,7 +47,9 @@ class Reporter:
         if verdict.overfitted and not before.overfitted:
             log.warning("Step %d looks overfitted: %s.", step, " and ".join(verdict.overfitted[step]))
         if verdict.drifted and not before.drifted:
-            log.warning("At step %d the class prompt yields the subject. Prior preservation counters this.", step)
+            prior = self.job.settings.with_prior_preservation
+            remedy = "A higher --prior_loss_weight" if prior else "Prior preservation"
+            log.warning("At step %d the class prompt yields the subject. %s counters this.", step, remedy)
         self.sync()
 
     def sync(self) -> None:

@@ -42,8 +42,8 @@ class Previews:
         self.job, self.world, self.sampler, self.fixed_noise_loss = job, world, sampler, fixed_noise_loss
         self.reporter, self.checkpoints = reporter, checkpoints
         self.prompts, self.interval = preview_prompts(job), preview_interval(job)
-        if reporter and self.prompts:  # now, while a download keeps no unsaved step waiting
-            self._scorer = Scorer.load(job.settings, job.subjects, job.cache_dir)
+        # Now, while a download keeps no unsaved step waiting.
+        self._scorer = Scorer.load(job.settings, job.subjects, job.cache_dir) if reporter and self.prompts else None
         self._agree()
 
     def due(self, step: int) -> bool:
@@ -57,7 +57,7 @@ class Previews:
         made = iter(self.sampler.generate([(prompt, seed) for prompt in self.prompts for seed in seeds]))
         pictures = {prompt: [next(made) for _ in seeds] for prompt in self.prompts}
         loss = self.fixed_noise_loss()
-        if self.reporter:
+        if self.reporter and self._scorer:
             self.reporter.preview(step, pictures, self._scorer.score(pictures) | {"fixed_noise_loss": loss})
         self._agree()
 
