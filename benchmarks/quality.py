@@ -12,6 +12,7 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -65,9 +66,9 @@ def evaluate(case: Case, results: Path, settings: list[str]) -> dict[str, float]
     return json.loads(report.read_text())["scores"]
 
 
-def table(rows: dict[str, dict[str, float]], columns: tuple[str, ...]) -> str:
+def table(rows: dict[str, dict[str, str]], columns: Sequence[str]) -> str:
     lines = [["", *(column.replace("_", " ") for column in columns)], ["---"] * (len(columns) + 1)]
-    lines += [[name, *(f"{row[key]:.3g}" if key in row else "" for key in columns)] for name, row in rows.items()]
+    lines += [[name, *(row.get(key, "") for key in columns)] for name, row in rows.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -85,7 +86,10 @@ def main() -> None:
         parser.error(f"none of the subjects in prompts_and_classes.txt has a folder in {arguments.dataset}")
     rows = {case.photos.name: evaluate(case, arguments.results, arguments.settings) for case in cases}
     means = {key: fmean(row[key] for row in rows.values()) for key in COLUMNS if all(key in r for r in rows.values())}
-    print(table(rows | {"mean": means}, COLUMNS))
+    cells = {
+        name: {key: f"{score:.3f}" for key, score in row.items()} for name, row in (rows | {"mean": means}).items()
+    }
+    print(table(cells, COLUMNS))
 
 
 if __name__ == "__main__":

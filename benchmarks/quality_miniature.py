@@ -3,13 +3,15 @@
     python -m benchmarks.quality_miniature RESULTS [--script PATH/train_dreambooth_flux.py]
 
 With --script, diffusers' script (which needs torchvision) gets the same base, photos, class images and settings.
+Run it again to continue.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 import diffusers
 import torch
@@ -34,7 +36,8 @@ SETTINGS = {
     "num_class_images": 100,
     "mixed_precision": "no",
 }
-COLUMNS = ("subject", "place", "subject_in_place", "class_toys", "class_is_subject")
+WITHOUT_PRIOR, WITH_PRIOR, SCRIPT = "dreamfleet without prior", "dreamfleet", "script"
+COLUMNS = {"subject": 2, "place": 2, "subject_in_place": 2, "class_toys": 1, "class_is_subject": 2}  # and their digits
 
 
 def judge(pipeline: diffusers.FluxPipeline, case: Case) -> tuple[dict[str, float], list[Image.Image]]:
@@ -66,41 +69,57 @@ def judge(pipeline: diffusers.FluxPipeline, case: Case) -> tuple[dict[str, float
     return scores, of_subject[:4] + of_class[:4]
 
 
+def train(variant: str, seed: int, case: Case, results: Path, script: Path | None) -> Path:
+    output = results / f"{variant.replace(' ', '-')}-{seed}"
+    settings = SETTINGS | {"pretrained_model_name_or_path": results / "base", "output_dir": output, "seed": seed}
+    class_images = None if variant == WITHOUT_PRIOR else results / "class-images"
+    flags = [*case.flags(class_images), *(f"--{key}={value}" for key, value in settings.items())]
+    if (output / "model_index.json").exists():
+        return output
+    if script and variant == SCRIPT:
+        subprocess.run([sys.executable, script, *flags], stdout=sys.stderr, check=True)
+    else:
+        dreamfleet("train", *flags, f"--num_inference_steps={SAMPLING_STEPS}", "--sample_batch_size=50")
+    return output
+
+
+def summary(runs: list[dict[str, float]]) -> dict[str, str]:
+    """The mean over seeds, and their standard deviation."""
+    cells = {}
+    for column, digits in COLUMNS.items():
+        values = [run[column] for run in runs]
+        cells[column] = f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(runs) > 1 else "")
+    return cells
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("--script", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=5, help="how often to train each variant (default: 5)")
     arguments = parser.parse_args()
+    if arguments.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    if arguments.script and not arguments.script.is_file():
+        parser.error(f"there is no {arguments.script}")
     setup_logging()
     results, base = arguments.results, arguments.results / "base"
     [case] = read_cases(world.write_dataset(results / "dataset"))
     if not (base / "model_index.json").exists():
         world.pretrain(base, PRETRAINING_STEPS)
 
-    models = {"base model": base}
+    models = {"base model": [base]}
+    for variant in (WITHOUT_PRIOR, WITH_PRIOR, SCRIPT) if arguments.script else (WITHOUT_PRIOR, WITH_PRIOR):
+        models[variant] = [train(variant, seed, case, results, arguments.script) for seed in range(arguments.seeds)]
 
-    def flags(name: str, *, prior: bool) -> list[str]:
-        models[name] = results / f"{name.replace(', ', '-').replace(' ', '-')}-{arguments.seed}"
-        settings = SETTINGS | {
-            "pretrained_model_name_or_path": base,
-            "output_dir": models[name],
-            "seed": arguments.seed,
-        }
-        class_images = results / "class-images" if prior else None
-        return [*case.flags(class_images), *(f"--{key}={value}" for key, value in settings.items())]
-
-    sampling = f"--num_inference_steps={SAMPLING_STEPS}", "--sample_batch_size=50"
-    dreamfleet("train", *flags("dreamfleet, no prior", prior=False))
-    dreamfleet("train", *flags("dreamfleet", prior=True), *sampling)
-    if arguments.script:
-        subprocess.run([sys.executable, arguments.script, *flags("script", prior=True)], stdout=sys.stderr, check=True)
-
-    judged = {name: judge(diffusers.FluxPipeline.from_pretrained(folder), case) for name, folder in models.items()}
-    photos = {"photos": [Image.open(path) for path in sorted(case.photos.iterdir())]}
-    rows = {f"{name}: four new places, then four of the class": pictures for name, (_, pictures) in judged.items()}
-    contact_sheet(photos | rows).save(results / f"contact-sheet-{arguments.seed}.png")
-    print(table({name: scores for name, (scores, _) in judged.items()}, COLUMNS))
+    scores, sheet = {}, {"photos": [Image.open(path) for path in sorted(case.photos.iterdir())]}
+    for name, folders in models.items():
+        judged = [judge(diffusers.FluxPipeline.from_pretrained(folder), case) for folder in folders]
+        scores[name] = [run for run, _ in judged]
+        sheet[f"{name}: four new places, then four of the class"] = judged[0][1]
+    contact_sheet(sheet).save(results / "contact-sheet.png")
+    (results / "scores.json").write_text(json.dumps(scores, indent=2))
+    print(table({name: summary(runs) for name, runs in scores.items()}, list(COLUMNS)))
 
 
 if __name__ == "__main__":
