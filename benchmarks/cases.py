@@ -32,7 +32,8 @@ class Case:
 
 FLUX_LORA = {"rank": 16}
 FLUX_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --cache_latents --allow_tf32 --guidance_scale 1"
-SD_SCRIPT = "--resolution 512 --allow_tf32 --dataloader_num_workers 4"
+LOADERS = "--dataloader_num_workers 4"
+SD_SCRIPT = f"--resolution 512 --allow_tf32 {LOADERS}"
 LORA_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --allow_tf32"
 OFFLOAD = {
     "zero_stage": 2,
@@ -116,22 +117,16 @@ CASES = {
     "sd15-zero3-text-encoder": Case(
         "sd15", {"zero_stage": 3, "train_text_encoder": True, "num_class_images": 8}, prior=True, whole=True
     ),
-    "sdxl-lora": Case(
-        "sdxl", {"rank": 16}, (Baseline("train_dreambooth_lora_sdxl.py", f"{LORA_SCRIPT} --dataloader_num_workers 4"),)
-    ),
+    "sdxl-lora": Case("sdxl", {"rank": 16}, (Baseline("train_dreambooth_lora_sdxl.py", f"{LORA_SCRIPT} {LOADERS}"),)),
     "sd35-lora": Case(
         "sd35",
         {"rank": 16},
         # With --cache_latents the script crashes in bf16.
-        (
-            Baseline(
-                "train_dreambooth_lora_sd3.py", f"{LORA_SCRIPT} --dataloader_num_workers 4 --max_sequence_length 256"
-            ),
-        ),
+        (Baseline("train_dreambooth_lora_sd3.py", f"{LORA_SCRIPT} {LOADERS} --max_sequence_length 256"),),
     ),
     "flux2-klein-lora": Case(
         "flux2-klein",
-        {"rank": 16},
+        {"rank": 16} | COMPILED,
         (Baseline("train_dreambooth_lora_flux2_klein.py", f"{LORA_SCRIPT} --cache_latents"),),
     ),
 }

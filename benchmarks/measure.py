@@ -35,7 +35,7 @@ def measure(
         family, host = psutil.Process(process.pid), 0
         while not receiver.poll(0.25) and time.perf_counter() - began < limit:
             with contextlib.suppress(psutil.Error):
-                host = max(host, sum(each.memory_info().rss for each in [family, *family.children(recursive=True)]))
+                host = max(host, sum(map(_resident, [family, *family.children(recursive=True)])))
         seconds = time.perf_counter() - began
         try:
             result = receiver.recv() if receiver.poll() else {"error": f"no result within {limit:.0f} s"}
@@ -49,6 +49,12 @@ def measure(
         result["seconds_per_step"] = statistics.median(times[len(times) // 3 :])
         result["steps"] = len(times)
     return result | {"wall_seconds": seconds, "peak_gpu_gib": peak_gpu(), "peak_host_gib": host / 2**30}
+
+
+def _resident(process: psutil.Process) -> int:
+    """Small helpers, such as the compiler's, share most of their pages. Asking a large process would slow it down."""
+    size = process.memory_info().rss
+    return size if size > 2**30 else process.memory_full_info().pss
 
 
 def _child(target: str, arguments: tuple[Any, ...], environment: dict[str, str], log: Path, sender: Connection) -> None:

@@ -5,6 +5,7 @@ import os
 
 import diffusers
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from trainer.engine.ops import forbid_compiling
 from trainer.models.catalog import ROWS
@@ -14,6 +15,9 @@ from trainer.storage import open_store
 setup_logging(0)
 if not os.environ.get("TESTS_USE_GPU"):  # there it may initialise CUDA, which cannot be forked
     forbid_compiling()
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+
+    open_store("s3://preload")  # loads boto3's service model, and contacts nothing
 
 import trainer.cli  # noqa: E402
 import trainer.cluster.launch  # noqa: E402
@@ -23,5 +27,5 @@ import trainer.training.run  # noqa: E402, F401
 for row in ROWS:
     getattr(diffusers, row.pipeline_class), getattr(diffusers, row.denoiser_class)
 _ = transformers.CLIPTextModel, transformers.T5EncoderModel
-open_store("s3://preload")  # loads boto3's service model, and contacts nothing
+get_checkpoint_conversion_mapping("t5")  # compiles a thousand patterns
 gc.freeze()

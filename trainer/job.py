@@ -22,7 +22,7 @@ class Layout(BaseModel):
     keep_gathered: bool = False
     """At stage 3, hold gathered weights from the forward pass to the backward pass, and so gather them only once."""
     node_ranks: int = 0
-    """At stage 3, a node's ranks keep a second copy of the weights between them, and gather from that (ZeRO++'s hpZ)."""
+    """At stage 3, a node's ranks share a second copy of the weights, and gather from that (ZeRO++'s hpZ)."""
     compile: bool = False
     cuda_graph: bool = False
     stochastic_rounding: bool = False

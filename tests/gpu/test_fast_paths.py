@@ -26,7 +26,9 @@ def losses(output):
         ("sd", {"compile": "auto", "layout": {"cuda_graph": True}}),
         ("sd", {"compile": "auto", "layout": {"cuda_graph": True, "recompute": 0.5}, "train_text_encoder": True}),
         ("sdxl", {"compile": "auto", "layout": {"cuda_graph": True}, "train_text_encoder": True, "rank": 4}),
-        ("flux", {"compile": "on", "rank": 4}),
+        ("sd3", {"compile": "auto", "layout": {"cuda_graph": True}, "rank": 4}),
+        ("flux2", {"compile": "auto", "layout": {"cuda_graph": True}}),
+        ("flux", {"compile": "on", "layout": {"cuda_graph": True, "recompute": 0.5}, "rank": 4}),
         ("flux", {"compile": "on", "zero_stage": 3, "layout": {"keep_gathered": False, "recompute": 0.5}}),
         ("sd", {"zero_stage": 1}),
         ("sd", {"zero_stage": 2, "offload_optimizer_device": "cpu", "train_text_encoder": True}),
@@ -59,6 +61,13 @@ def test_lower_precision_follows_the_fp32_loss_through_a_restart(settings, optio
     assert losses(train(**settings("sd", **job, **options))) == pytest.approx(losses(exact), rel=0.1)
 
 
+@pytest.mark.parametrize("trade", ["fp8_base", "fp8_matmul"])
+def test_fp8_follows_the_bf16_loss(settings, trade):
+    job = {"rank": 4, "max_train_steps": 8, "learning_rate": 1e-2}
+    exact = losses(train(**settings(name="exact", **job, compile="off")))
+    assert exact != losses(train(**settings(**job, **{trade: True}))) == pytest.approx(exact, rel=0.1)
+
+
 def forbid_waiting_for_the_gpu():
     take_step = Engine.step
 
@@ -74,7 +83,7 @@ def forbid_waiting_for_the_gpu():
 
 @pytest.mark.parametrize(("kind", "options"), [("flux", {"rank": 4}), ("sd", {"mixed_precision": "fp16"})], ids=str)
 def test_a_step_never_waits_for_the_gpu(settings, kind, options):
-    output = train(**settings(kind, **options, max_train_steps=5), before=forbid_waiting_for_the_gpu)
+    output = train(**settings(kind, **options, max_train_steps=5, compile="off"), before=forbid_waiting_for_the_gpu)
     assert len(metrics(output)) == 5
 
 

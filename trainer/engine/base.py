@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..job import Job
 from ..seeds import derive_seed
+from .fp8 import Fp8Linear
 from .optimizers import Rule
 from .packs import Partition
 from .state import EMA, WEIGHT, Scalars, Shard, Weights
@@ -40,6 +41,7 @@ class Engine(ABC):
         self.assembly = assembly
         self.rule = rule
         self.masters = masters
+        self.fp8_layers: list[Fp8Linear] = []
         self._averages = [torch.zeros_like(m.weights, dtype=torch.float32) for m in masters if job.settings.use_ema]
 
     def load(self, weights: Weights, *, frozen: bool = True) -> None:
@@ -52,6 +54,7 @@ class Engine(ABC):
 
         with ThreadPoolExecutor(READERS) as readers:
             list(readers.map(fill, _weight_shards([*self.masters, *(self._frozen() if frozen else ())])))
+            list(readers.map(lambda layer: layer.load(weights), self.fp8_layers if frozen else ()))
         for average, master in zip(self._averages, self.masters, strict=False):
             average.copy_(master.weights.detach())
         self._publish()

@@ -28,15 +28,15 @@ def build_engine(
     dtype = DTYPES[job.settings.mixed_precision]
     frozen_dtype = FP8 if layout.fp8_frozen else dtype
     storage = Storage(world.device, dtype, frozen_dtype, world.size)
-    if layout.fp8_matmul:
-        use_fp8_products(components[job.model.denoiser].modules())
+    name = job.model.denoiser
+    fp8_layers = use_fp8_products(name, components[name], blocks, world.device) if layout.fp8_matmul else []
     assemble = partial(Assembly, components, blocks, losses, storage)
     engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())
+    engine.fp8_layers = fp8_layers
 
-    denoiser = [unit for unit in engine.assembly.blocks if unit.component == job.model.denoiser]
-    # The first blocks, because theirs are the activations that would otherwise be held the longest.
-    for unit in denoiser[: math.ceil(layout.recompute * len(denoiser))]:
-        unit.recompute = True
+    denoiser = [unit for unit in engine.assembly.blocks if unit.component == name]
+    for index, unit in enumerate(denoiser):  # evenly spread, so that large and small blocks get their share
+        unit.recompute = math.ceil(layout.recompute * (index + 1)) > math.ceil(layout.recompute * index)
     if layout.compile and can_compile(world.device):
         compile_blocks(denoiser)
     return engine

@@ -1,14 +1,18 @@
 """Matrix products with frozen weights in 8-bit floats, which Ada and later GPUs do at twice the rate of bf16.
 
 Each token and each output channel has a scale of its own, so one outlier costs the others no precision. The scales are
-applied outside the product, where the compiler folds them into whatever follows.
+applied outside the product, where the compiler folds them into whatever follows. The backward pass needs a weight's
+codes in the other order, and the two copies take the room of the bf16 weight that they replace.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .state import Weights
+from .units import logical_name
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
@@ -16,33 +20,51 @@ TILE = 16
 """What the kernels need both sides of a weight to divide by."""
 
 
-def use_fp8_products(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        if type(module) is nn.Linear and not module.weight.requires_grad:
-            module.__class__ = Fp8Linear
+class Fp8Linear(nn.Module):
+    def __init__(self, name: str, layer: nn.Linear, device: torch.device) -> None:
+        super().__init__()
+        self.name, self.bias = name, layer.bias
+        self.codes = torch.empty(layer.out_features, layer.in_features, dtype=FP8, device=device)
+        self.transposed = torch.empty(layer.in_features, layer.out_features, dtype=FP8, device=device)
+        self.scales = torch.empty(layer.out_features, device=device)
+
+    def load(self, weights: Weights) -> None:
+        weight = weights.read(self.name, 0, self.codes.numel()).to(self.codes.device).view_as(self.codes)
+        self.scales.copy_(_scales(weight)[:, 0])
+        self.codes.copy_(weight / self.scales[:, None])
+        self.transposed.view(torch.uint8).copy_(self.codes.view(torch.uint8).T)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        output = _Product.apply(tokens.flatten(0, -2), self.codes, self.transposed, self.scales)
+        return output.unflatten(0, tokens.shape[:-1]) + (0 if self.bias is None else self.bias)
 
 
-class Fp8Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        """Previews stay in full precision, and so do layers that see one vector a picture and have nothing to gain."""
-        if not torch.is_grad_enabled() or input.ndim < 3 or self.in_features % TILE or self.out_features % TILE:
-            return super().forward(input)
-        output = _Product.apply(input.flatten(0, -2), self.weight).unflatten(0, input.shape[:-1])
-        return output if self.bias is None else output + self.bias
+def use_fp8_products(component: str, model: nn.Module, blocks: Sequence[str], device: torch.device) -> list[Fp8Linear]:
+    """Replace the blocks' frozen layers, but for those that modulate a norm: they see one vector and gain nothing."""
+    layers = []
+    for prefix, block in model.named_modules():
+        for path, parent in list(block.named_modules(prefix=prefix)) if type(block).__name__ in blocks else ():
+            for name, layer in parent.named_children():
+                if _suits(layer) and "Norm" not in type(parent).__name__:
+                    layers.append(Fp8Linear(logical_name(component, f"{path}.{name}.weight"), layer, device))
+                    parent.register_module(name, layers[-1])
+    return layers
+
+
+def _suits(layer: Any) -> bool:
+    return type(layer) is nn.Linear and not (layer.weight.requires_grad or any(n % TILE for n in layer.weight.shape))
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
-        channel_scales = _scales(weight)
-        ctx.save_for_backward(weight, channel_scales)
-        return (_multiply(tokens, (weight / channel_scales).to(FP8)) * channel_scales.T).to(weight.dtype)
+    def forward(ctx: Any, tokens: Tensor, codes: Tensor, transposed: Tensor, scales: Tensor) -> Tensor:
+        ctx.save_for_backward(transposed, scales)
+        return (_multiply(tokens, codes) * scales).to(tokens.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        weight, channel_scales = ctx.saved_tensors
-        transposed = (weight.T / channel_scales.T).to(FP8, memory_format=torch.contiguous_format)
-        return _multiply(gradient * channel_scales.T, transposed).to(weight.dtype), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        transposed, scales = ctx.saved_tensors
+        return _multiply(gradient * scales, transposed).to(gradient.dtype), None, None, None
 
 
 def _multiply(rows: Tensor, codes: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A forward and backward pass as one CUDA graph. A UNet's thousands of small kernels otherwise wait for Python."""
+"""A forward and backward pass as one CUDA graph. Its thousands of kernels otherwise wait for Python."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

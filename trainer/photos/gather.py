@@ -38,7 +38,8 @@ def gather_subjects(settings: Settings, cache_dir: Path) -> tuple[Subject, ...]:
 
 def _check_classes(subjects: Sequence[SubjectSettings], settings: Settings) -> None:
     if not settings.with_prior_preservation:
-        if any(subject.class_prompt or subject.class_data_dir for subject in subjects):
+        # Previews use a class prompt in any case, to show whether the subject takes over its class.
+        if any(each.class_data_dir or (each.class_prompt and not settings.validation_prompt) for each in subjects):
             log.warning("--class_prompt and --class_data_dir are not used without --with_prior_preservation.")
         return
     photos = {_place(subject.instance_data_dir) for subject in subjects}
@@ -94,7 +95,7 @@ class _Survey:
             prompt=prompt,
             photos=photos,
             weight=given.weight,
-            class_prompt=tidy(given.class_prompt or "") if class_dir else None,
+            class_prompt=tidy(given.class_prompt or "") or None,
             class_dir=class_dir,
             class_photos=self._class_photos(class_dir) if class_dir else (),
         )

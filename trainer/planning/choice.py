@@ -12,13 +12,12 @@ from .hardware import Hardware
 from .memory import GIB, Footprint
 from .workload import Workload
 
-COMPILING_PAYS = 2.5e12
-"""Activations over a whole run, in elements, whose traffic compiling saves enough of: 220 steps of Flux at 1024 px."""
+COMPILING_PAYS = 2e12
+"""Activations over a whole run, in elements, whose traffic compiling saves enough of: 150 steps of Flux at 1024 px."""
 
 
-def choose_layout(work: Workload, settings: Settings, hardware: Hardware, shapes: int) -> Layout:
-    """`shapes` is how many sizes of picture the run has."""
-    layouts = _ranked(work, settings, hardware, shapes)
+def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Layout:
+    layouts = _ranked(work, settings, hardware)
     if not layouts:
         raise BadInput(_contradiction(settings))
     if layout := next((layout for layout in layouts if _fits(work, settings, hardware, layout)), None):
@@ -54,21 +53,21 @@ def advice_after_running_out(job: Job) -> str:
     )
 
 
-def _ranked(work: Workload, settings: Settings, hardware: Hardware, shapes: int) -> list[Layout]:
+def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layout]:
     layouts = [
         layout
-        for layout in _layouts(work, settings, hardware, shapes)
+        for layout in _layouts(work, settings, hardware)
         if _is_possible(layout, settings, hardware) and _is_allowed(layout, settings)
     ]
     return sorted(layouts, key=lambda layout: _cost(layout, work, hardware))
 
 
-def _layouts(work: Workload, settings: Settings, hardware: Hardware, shapes: int) -> Iterator[Layout]:
+def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator[Layout]:
     passes = settings.max_train_steps * settings.gradient_accumulation_steps
-    kernels = shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
+    kernels = work.shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
     pays = hardware.is_cuda and passes * work.activations > COMPILING_PAYS * kernels
     compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
-    may_graph = hardware.is_cuda and work.is_unet and settings.compile != "off" and not settings.lora_dropout
+    may_graph = hardware.is_cuda and settings.compile != "off" and not settings.lora_dropout
     recomputes = [eighths / 8 for eighths in range(9)]
     for stage, recompute, *flags in product(range(4), recomputes, *[(False, True)] * 8):
         offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding, fp8 = flags
@@ -102,6 +101,7 @@ def _is_possible(layout: Layout, settings: Settings, hardware: Hardware) -> bool
         (settings.optimizer == "prodigy", plain),
         (layout.stochastic_rounding, plain and lean and settings.mixed_precision == "bf16"),
         (layout.fp8_frozen, plain and settings.method == "lora" and layout.recompute == 1),
+        (layout.fp8_matmul, layout.zero_stage < 3 and not layout.fp8_frozen),
     )
     return all(needed for chosen, needed in rules if chosen)
 
@@ -112,6 +112,7 @@ def _contradiction(settings: Settings) -> str:
         "use_8bit_adam": "--use_8bit_adam needs --optimizer adamw",
         "stochastic_rounding": "--stochastic_rounding needs bf16, ZeRO stage 0, and 8-bit AdamW or Adafactor",
         "fp8_base": "--fp8_base needs a LoRA, ZeRO stage 0 and gradient checkpointing",
+        "fp8_matmul": "--fp8_matmul needs ZeRO stage 0, 1 or 2, and no --fp8_base",
     }
     found = [reason for name, reason in reasons.items() if getattr(settings, name) not in (False, "none")]
     if settings.optimizer == "prodigy":
@@ -137,8 +138,8 @@ def _cost(layout: Layout, work: Workload, hardware: Hardware) -> float:
         cost += 0.4 * bool(work.frozen)  # a frozen base that stays whole needs no network at all
         if not layout.keep_gathered:  # a second gather, over the links in a node or over slower ones
             cost += 0.03 if hardware.has_fast_links else 0.1 if layout.node_ranks else 0.4
-    if work.is_unet and not layout.cuda_graph:
-        cost += 0.5
+    if not layout.cuda_graph:
+        cost += 0.5 if work.is_unet else 0.15
     cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + layout.fp8_frozen
     return cost + 3 * layout.offload_optimizer + 3 * layout.offload_parameters
 
@@ -154,12 +155,12 @@ def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
     """What would fit: the same job with fewer demands on the layout, or on more GPUs."""
     chosen = settings.model_dump(exclude_unset=True)
     free = Settings(**{name: value for name, value in chosen.items() if name not in as_settings(Layout())})
-    for layout in _ranked(work, free, hardware, 1):
+    for layout in _ranked(work, free, hardware):
         if _fits(work, free, hardware, layout):
             changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}
             return f"It would fit with {' '.join(f'--{name} {str(value).lower()}' for name, value in changes.items())}."
     for ranks in (hardware.ranks * 2**doublings for doublings in range(1, 7)):
         more = replace(hardware, ranks=ranks)
-        if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more, 1)):
+        if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more)):
             return f"It would fit on {ranks} such GPUs{'' if work.frozen else ', and may as a LoRA (--rank 16)'}."
     return "More such GPUs would not help: lower --train_batch_size or --resolution."

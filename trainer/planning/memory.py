@@ -17,6 +17,12 @@ WORKSPACE = 0.25 * GIB
 HOST_RUNTIME = 4 * GIB
 VAE_VALUES_PER_PIXEL = 1300
 """Live at once while a picture is decoded."""
+KEPT_WHEN_COMPILED = 0.85
+"""Of a block's activations: the compiler recomputes the cheapest."""
+UPDATE_PIECES = 128
+"""8-bit AdamW updates the weights in so many pieces, which bounds its fp32 temporaries."""
+TUNING = 0.25 * GIB
+"""What the compiler takes to time its kernels."""
 HEADROOM = 1.02
 
 OPTIMIZER_BYTES = {"adamw": 8.0, "adafactor": 0.01, "prodigy": 16.0}
@@ -78,19 +84,25 @@ class Footprint:
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
     value = work.bytes_per_value
     block = work.largest_block * value
-    kept = (1 - layout.recompute) * work.activations + layout.recompute * work.block_inputs
-    passes = value * (kept + 4 * work.activations / work.blocks)  # a block's own backward pass; the first are largest
+    activations = work.activations * (KEPT_WHEN_COMPILED if layout.compile else 1)
+    kept = (1 - layout.recompute) * activations + layout.recompute * work.block_inputs
+    passes = value * (kept + 4 * activations / work.blocks)  # a block's own backward pass; the first are largest
     if not work.frozen:
         passes += 2 * block  # its gradients, loose and then packed
     if layout.fp8_frozen:
         passes += block
     update = 0.0
+    if layout.eight_bit_adam:
+        update = TUNING + 16 * work.trained * share / UPDATE_PIECES
+    elif settings.optimizer == "adafactor":
+        update = 4 * block
     if layout.zero_stage == 3:
         passes += (work.trained + work.frozen) * value if layout.keep_gathered else 3 * block
-        update = min(work.trained * share, OPTIMIZER_PIECE + work.largest_block * share) * (4 + value)
+        passes += 4 * block * (not work.frozen)  # gradients on their way to their owners
+        update += min(work.trained * share, OPTIMIZER_PIECE + work.largest_block * share) * (4 + value)
     elif layout.zero_stage:
         passes += 2 * BUCKET * value
-        update = work.trained * share * (4 + value)
+        update += work.trained * share * (4 + value)
     if layout.offload_optimizer:
         update = 0
     decoding = (
@@ -99,6 +111,6 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
         * settings.sample_batch_size
         * (2 if settings.mixed_precision == "bf16" else 4)
     )
-    if layout.cuda_graph:  # a graph keeps its memory to itself
-        return passes + decoding * bool(settings.validation_prompt)
+    if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
+        return passes + max(update, decoding * bool(settings.validation_prompt), passes * (work.shapes > 1))
     return max(passes, update, decoding)

@@ -49,7 +49,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         texts = [*prompts(subjects, settings), *settings.validation_prompt]
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
-    layout = choose_layout(Workload.of(model, settings, sizes), settings, hardware, len(sizes))
+    layout = choose_layout(Workload.of(model, settings, sizes), settings, hardware)
     _announce_trades(layout, settings)
     return Job(
         settings=settings.replace(**as_settings(layout)),

@@ -16,7 +16,7 @@ from ..photos import Dataset
 BLOCK = re.compile(r"(.*?(?:resnets|attentions|transformer_blocks|layers)\.\d+)\.")
 
 # Values that a block saves for the backward pass, for each value of its input. Fitted to benchmarks/results.json.
-SAVED_BY_TRANSFORMER_BLOCK = 14.0
+SAVED_BY_TRANSFORMER_BLOCK = 16.5
 SAVED_BY_RESNET = 7.5
 SAVED_BY_UNET_ATTENTION = 28.0
 
@@ -37,6 +37,8 @@ class Workload:
     block_inputs: float
     """What remains of the activations when every block is recomputed."""
     pixels: int
+    shapes: int
+    """How many sizes of picture the run has."""
     is_unet: bool
     bytes_per_value: int
 
@@ -73,6 +75,7 @@ class Workload:
             activations=images * activations,
             block_inputs=images * inputs,
             pixels=max(pixels, settings.resolution**2),
+            shapes=len(pictures),
             is_unet=is_unet,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
@@ -98,8 +101,9 @@ def _transformer(model: Model, settings: Settings, pixels: int) -> tuple[float, 
     config = model.config(model.denoiser)
     tokens = pixels / model.multiple**2 + settings.max_sequence_length
     width = config["num_attention_heads"] * config["attention_head_dim"]
-    inputs = tokens * width * (config["num_layers"] + config.get("num_single_layers", 0))
-    return SAVED_BY_TRANSFORMER_BLOCK * inputs, inputs
+    blocks = config["num_layers"] + config.get("num_single_layers", 0)
+    second_attentions = len(config.get("dual_attention_layers") or ())
+    return SAVED_BY_TRANSFORMER_BLOCK * tokens * width * (blocks + second_attentions / 2), tokens * width * blocks
 
 
 def _unet(model: Model, settings: Settings, pixels: int) -> tuple[float, float]:

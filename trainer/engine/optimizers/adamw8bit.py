@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...job import Job
+from ...planning.memory import UPDATE_PIECES
 from ..kernels import can_compile
 from ..packs import ALIGNMENT, Partition, round_up
 from ..state import Shard
@@ -39,10 +40,10 @@ class AdamW8bit(PiecewiseRule):
         super().__init__(job, groups, device)
         fused = device.type == "cuda" and job.settings.compile != "off" and can_compile(device)
         self._update = torch.compile(_update, dynamic=True) if fused else _update
-        self._blocks_at_once = 2**20 if fused else 2**15  # bounds the fp32 temporaries, of which fusing leaves none
 
     def allocate(self, masters: list[Partition]) -> None:
         super().allocate(masters)
+        self._blocks_at_once = max(2**14, _blocks(sum(master.weights.numel() for master in masters)) // UPDATE_PIECES)
         self._moments = {}
         for master in masters:
             zeros, blocks = master.weights.new_zeros, master.weights.numel() // ALIGNMENT
@@ -76,6 +77,7 @@ def _blocks(elements: int) -> int:
 def _update(
     weights: Tensor, raw: Tensor, moments: Moments, update: Update, betas: tuple[float, float], epsilon: float
 ) -> None:
+    torch._check(weights.shape[1] == ALIGNMENT)  # a compiler that knows this keeps a block in registers
     gradient = update.gradient(raw)
     first = moments.exp_avg_code / 127
     first = (first * first.abs() * moments.exp_avg_scale).lerp(gradient, update.mixing(1 - betas[0]))
