@@ -87,6 +87,7 @@ def test_overfitting_and_drift_are_warned_of_once_in_the_log_and_on_the_page(pap
     assert drifted.startswith("At step 3") and remedy in drifted
     page = page_of(job)
     assert "Best so far: step 1" in page.texts("h2")
+    assert any(text.startswith("Prompt fidelity was not scored") for text in page.texts("p"))
     assert len([each for each in page.elements if each.get("class") == "warning"]) == 2
 
 

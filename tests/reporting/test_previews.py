@@ -50,7 +50,7 @@ def test_the_best_step_is_saved_and_is_still_spared_after_a_restart_under_zero_3
     assert [each["step"] for each in previews] == [0, 2, 4, 5]
     assert all({"variety", "fixed_noise_loss"} <= each["scores"].keys() for each in previews)
     assert sorted(path.name for path in output.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]
-    assert "Use step 2" in (output / "report.html").read_text()
+    assert "Recommended: step 2" in (output / "report.html").read_text()
 
 
 def test_an_epoch_is_a_pass_over_the_photos_by_all_ranks(paper_job):
