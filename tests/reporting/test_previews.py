@@ -43,12 +43,13 @@ def test_the_best_step_is_saved_and_is_still_spared_after_a_restart_under_zero_3
     job = settings(rank=2, max_train_steps=5, global_batch_size=2, checkpointing_steps=3, checkpoints_total_limit=1)
     job |= {"validation_prompt": (PROMPT,), "validation_steps": 2, "num_validation_images": 2, "num_inference_steps": 1}
     job |= {"dino_model": scoring_models["dino_model"], "clip_model": "none", "before": second_preview_is_best}
+    job["class_prompt"] = "a toy"  # without prior preservation, where drift is likeliest
     train(stop_at=4, **job)  # saved, but stopped before that step's preview
     output = train(ranks=2, zero_stage=3, **job)
 
     previews = previews_of(output)
     assert [each["step"] for each in previews] == [0, 2, 4, 5]
-    assert all({"variety", "fixed_noise_loss"} <= each["scores"].keys() for each in previews)
+    assert all({"variety", "class_drift", "fixed_noise_loss"} <= each["scores"].keys() for each in previews)
     assert sorted(path.name for path in output.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]
     assert "Recommended: step 2" in (output / "report.html").read_text()
 
