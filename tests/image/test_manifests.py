@@ -1,13 +1,19 @@
-"""What the manifests render to, and whether a real API server admits it."""
+"""What the manifests render to, and whether a real API server and the operators' schemas admit it."""
 
 import json
 
 import pytest
+from kubeflow_trainer_api import models
 
 from tests.image.engine import PROJECT
 from tests.image.manifests import copy_manifests, render, replace
 
 K8S = PROJECT / "k8s"
+SCHEMAS = {
+    ("jobset.x-k8s.io/v1alpha2", "JobSet"): models.JobsetV1alpha2JobSet,
+    ("trainer.kubeflow.org/v1alpha1", "TrainingRuntime"): models.TrainerV1alpha1TrainingRuntime,
+    ("trainer.kubeflow.org/v1alpha1", "TrainJob"): models.TrainerV1alpha1TrainJob,
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +37,15 @@ def admit(namespace, spec: dict) -> None:
 @pytest.mark.parametrize("overlay", ["cpu", "volume", "kueue", "jobset", "kubeflow"])
 def test_pods_are_admitted_as_restricted(restricted, overlay):
     admit(restricted, job_spec(render(K8S / "overlays" / overlay)))
+
+
+@pytest.mark.parametrize(
+    ("overlay", "kind"), [("jobset", "JobSet"), ("kubeflow", "TrainingRuntime"), ("kubeflow", "TrainJob")]
+)
+def test_the_operators_objects_fit_their_schemas(overlay, kind):
+    """A model refuses a wrong type, drops a field that it does not know, and fills in one that it requires."""
+    manifest = render(K8S / "overlays" / overlay)[kind]
+    assert SCHEMAS[manifest["apiVersion"], kind].from_dict(manifest).to_dict() == manifest
 
 
 def test_the_infiniband_overlay_is_outside_restricted(restricted):
