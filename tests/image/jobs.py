@@ -21,7 +21,7 @@ def job_settings(root: str = "/data", output: str = "output", **changes) -> dict
         "output_dir": f"{root}/{output}",
         "zero_stage": 3,
         "learning_rate": 0.001,
-        "max_train_steps": 120,
+        "max_train_steps": 200,  # long enough to be disturbed on a fast machine
         "checkpointing_steps": 20,
     } | changes
 
@@ -41,7 +41,8 @@ def container(data: Path | None, *flags: str) -> list[str]:
     """Arguments for `docker run`, up to the image's name."""
     mount = [f"--volume={data}:/data"] if data else []
     confinement = ["--read-only", f"--user={USER}:{USER}", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
-    return [*confinement, *mount, *flags, IMAGE]
+    # Each node would start a thread for every core, and these nodes share theirs.
+    return [*confinement, "--env=OMP_NUM_THREADS=1", *mount, *flags, IMAGE]
 
 
 def assert_same_weights(exported: bytes, undisturbed: Path) -> None:

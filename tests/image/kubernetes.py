@@ -203,6 +203,10 @@ class Namespace:
         conditions = {condition["type"] for condition in job["status"].get("conditions", [])}
         return next(iter(conditions & {"Complete", "Failed"}), None)
 
+    def logs(self) -> str:
+        return self.kubectl(
+            "logs", "--selector=app.kubernetes.io/name=dreamfleet", "--prefix", "--tail=-1", check=False
+        )
+
     def story(self) -> str:
-        logs = ("logs", "--selector=app.kubernetes.io/name=dreamfleet", "--prefix", "--tail=60")
-        return self.kubectl("get", "pods,events", check=False) + self.kubectl(*logs, check=False)
+        return self.kubectl("get", "pods,events", check=False) + self.logs()

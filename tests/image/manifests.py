@@ -22,7 +22,7 @@ def copy_manifests(folder: Path) -> Path:
 
 
 def prepare(folder: Path, registry: str, settings: dict) -> Path:
-    """Sets the image and the settings, and shrinks the requests to fit this machine."""
+    """Sets the image and the settings, and shrinks the requests and the threads to fit this machine."""
     k8s = copy_manifests(folder)
     single, text = k8s / "single-node.yaml", yaml.safe_dump(settings)
     replace(k8s / "base/kustomization.yaml", r"newName: .* }", f"newName: {registry}/dreamfleet, newTag: test }}")
@@ -32,6 +32,7 @@ def prepare(folder: Path, registry: str, settings: dict) -> Path:
     replace(single, r"(?<=settings.yaml: \|\n)(    .*\n)+", textwrap.indent(text, "    "))
     for file in (single, k8s / "base/job.yaml"):
         replace(file, r"requests: .*", "requests: { memory: 1Gi }")
+        replace(file, r"(?=\n +envFrom:)", '\n            - { name: OMP_NUM_THREADS, value: "1" }')
     return k8s
 
 

@@ -47,6 +47,9 @@ def test_a_deleted_pod_does_not_change_the_weights(namespace, registry, bucket, 
     codes = sorted(namespace.exit_codes().values())
     assert codes[:3] == [0, 0, 75], "pod 0 should have stopped with its peer, and both come back"
     assert not namespace.list("jobs")[0]["status"].get("failed"), "the restart should be free"
+    logs = namespace.logs()
+    (stopped_at,) = set(re.findall(r"Stopped at step (\d+)", logs))
+    assert re.search(rf"Resuming from .*, at step {stopped_at}\b", logs), "no step should be taken twice"
     assert_same_weights(read(bucket, f"disturbed/{WEIGHTS}"), undisturbed)
     steps = [json.loads(row)["step"] for row in read(bucket, "disturbed/metrics.jsonl").splitlines()]
     assert steps == list(range(1, job_settings()["max_train_steps"] + 1))
