@@ -19,13 +19,13 @@ from tests.harness import DEADLINE, local_placement
 
 
 class Launcher:
-    def __init__(self, settings, log, before=None):
+    def __init__(self, settings, log, before=None, command=("train",), environ=None):
         """`before` is a module-level function that the launcher calls first. Its workers inherit what it changes."""
         self.log = Path(log)
         self.log.write_text("")
-        argv = ["train", *(f"--{name}={value}" for name, value in settings.items())]
+        argv = [*command, *(f"--{name}={value}" for name, value in settings.items())]
         context = multiprocessing.get_context("forkserver")
-        self.process = context.Process(target=_launch, args=(argv, dict(os.environ), self.log, before))
+        self.process = context.Process(target=_launch, args=(argv, os.environ | (environ or {}), self.log, before))
         self.process.start()
 
     def __enter__(self):

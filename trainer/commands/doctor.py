@@ -1,8 +1,9 @@
 """`dreamfleet doctor`: start it as you would `train`, on one node or on all, with the same settings or with none."""
 
-import json
+import secrets
+import shutil
 import socket
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from .. import storage
@@ -13,7 +14,7 @@ from ..cluster.launch import place
 from ..cluster.signals import stop_on_signals
 from ..cluster.workers import module_command, run_workers
 from ..config import Parser, parse
-from ..doctor.findings import Finding, show
+from ..doctor.findings import Finding, collect, show
 from ..doctor.node import check_node
 from ..doctor.rehearsal import rehearse
 from ..errors import BadInput, Exit, Failure
@@ -29,16 +30,19 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="Also train a miniature model under ZeRO-3, stop it, resume it, and compare it with one plain process.",
     )
-    with stop_on_signals(last_act=True) as stop:
+    with stop_on_signals(last_act=True) as stop, ExitStack() as afterwards:
         settings, options = parse(argv, parser, defaults=dict.fromkeys(NOT_NEEDED, UNSET))
         output_dir = None if settings.output_dir == UNSET else settings.output_dir
         with together(place(settings), settings, stop, purpose="doctor") as fleet:
             fleet.meet()
-            if options.train and not output_dir and not fleet.is_alone:
+            if options.train and not output_dir and fleet.placement.nodes > 1:
                 raise BadInput("`doctor --train` needs an --output_dir that all nodes reach. It leaves nothing there.")
-            scratch = storage.work_folders(settings)[1].parent
-            with tempfile.TemporaryDirectory(prefix="doctor-", dir=scratch) as folder:
-                _examine(fleet, Path(folder), output_dir, options.train)
+            # One folder for each node: its ranks share their caches, even where each has a launcher of its own.
+            name = f"doctor-{fleet.agree(note=secrets.token_hex(4))}-{fleet.placement.node_rank}"
+            folder = storage.work_folders(settings)[1].with_name(name)
+            folder.mkdir(exist_ok=True)
+            afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+            _examine(fleet, folder, output_dir, options.train)
         if fleet.is_leader:
             print("No problem was found.")
     return Exit.FINISHED
@@ -51,19 +55,12 @@ def _examine(fleet: Fleet, folder: Path, output_dir: str | None, train: bool) ->
     if output_dir:
         check_shared_output(fleet, output_dir)
 
-    report = folder / f"findings-{placement.rank(placement.local_ranks[0])}.json"
-    inputs = [folder] if train else []
-    run_workers(fleet, module_command("doctor.worker", "probe", report, str(placement.nodes), *inputs), folder)
-    _report(fleet, _collect(report))
+    first_rank = placement.rank(placement.local_ranks[0])
+    run_workers(fleet, module_command("doctor.worker", "probe_and_prepare" if train else "probe", folder), folder)
+    _report(fleet, collect(folder, first_rank))
     if train:
-        rehearse(fleet, folder, output_dir, report)
-        _report(fleet, _collect(report))
-
-
-def _collect(report: Path) -> list[Finding]:
-    findings = [Finding(*fields) for fields in json.loads(report.read_text())] if report.exists() else []
-    report.unlink(missing_ok=True)
-    return findings
+        rehearse(fleet, folder, output_dir)
+        _report(fleet, collect(folder, first_rank))
 
 
 def _report(fleet: Fleet, findings: list[Finding]) -> None:

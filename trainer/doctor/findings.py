@@ -1,5 +1,7 @@
 """What a check found, and how to mend it."""
 
+import json
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 
@@ -9,6 +11,18 @@ class Finding(NamedTuple):
     topic: str
     text: str
     fix: str = ""
+
+
+def leave(findings: list[Finding], folder: Path, rank: int) -> None:
+    """A worker's findings, for its launcher to `collect`."""
+    (folder / f"findings-{rank}.json").write_text(json.dumps(findings))
+
+
+def collect(folder: Path, rank: int) -> list[Finding]:
+    file = folder / f"findings-{rank}.json"
+    findings = [Finding(*fields) for fields in json.loads(file.read_text())] if file.exists() else []
+    file.unlink(missing_ok=True)
+    return findings
 
 
 def show(findings: list[Finding], host: str) -> None:

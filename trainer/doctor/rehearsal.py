@@ -28,8 +28,8 @@ RECIPE = {
 }
 
 
-def rehearse(fleet: Fleet, folder: Path, output_dir: str | None, report: Path) -> None:
-    """`folder` is this launcher's own, and holds the model and the photos. The verdict is written to `report`."""
+def rehearse(fleet: Fleet, folder: Path, output_dir: str | None) -> None:
+    """`folder` is this node's, and holds the model and the photos. Rank 0 leaves its verdict there."""
     ranks = fleet.placement.world_size
     name = fleet.agree(note=f"doctor-{secrets.token_hex(4)}")
     output = f"{(output_dir or str(folder)).rstrip('/')}/{name}"
@@ -41,14 +41,16 @@ def rehearse(fleet: Fleet, folder: Path, output_dir: str | None, report: Path) -
             log.info("Training a miniature Flux on %d ranks, and stopping it", ranks)
             run_workers(fleet, module_command("doctor.worker", "interrupt", write_job(job, fleet)), folder)
             fleet.agree()
-            shutil.rmtree(job.work_dir)  # as on a new node, the output is all that is left
+            if not fleet.placement.local_rank:
+                shutil.rmtree(job.work_dir)  # as on a new node, the output is all that is left
+            fleet.agree()
             log.info("Resuming it")
             run_workers(fleet, module_command("worker", write_job(job, fleet)), folder)
 
             log.info("Training the same in one plain process")
             alone = Placement("local", ("localhost",), (1,), 0, "localhost", 0)
             plain = _job(fleet, alone, folder, str(folder / "plain"), zero_stage=0, gradient_accumulation_steps=ranks)
-            compare = module_command("doctor.worker", "compare", report, write_job(plain, fleet), output)
+            compare = module_command("doctor.worker", "compare", folder, write_job(plain, fleet), output)
             run_workers(fleet, compare, folder)
     finally:
         if fleet.is_leader:

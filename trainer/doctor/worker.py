@@ -1,29 +1,30 @@
-"""The doctor's workers: `python -m trainer.doctor.worker TASK ARGUMENTS`. Findings go back through a file."""
+"""The doctor's workers: `python -m trainer.doctor.worker TASK ARGUMENTS`."""
 
-import json
 import math
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from ..cluster.lifeline import serve
 from ..cluster.signals import StopFlag
 from ..errors import Failure, Stopped
-from .findings import Finding
+from .findings import Finding, leave
 
 TOLERANCE = 0.01
 """Of the size of the update. Another order of summing moves it by far less, and a lost step or shard by far more."""
 
 
-def probe(stop: StopFlag, report: str, nodes: str, *inputs: str) -> None:
-    """With `inputs`, also write the model and the photos for a rehearsal there."""
+def probe(stop: StopFlag, folder: str) -> None:
     from .stack import check_stack
 
-    findings = check_stack(int(nodes))
-    if not _is_first_of_launcher(report):
-        return
-    Path(report).write_text(json.dumps(findings))
-    for folder in inputs:
+    leave(check_stack(nodes=int(os.environ["CROSS_SIZE"])), Path(folder), int(os.environ["RANK"]))
+
+
+def probe_and_prepare(stop: StopFlag, folder: str) -> None:
+    """Also write the model and the photos for a rehearsal, while torch is imported."""
+    probe(stop, folder)
+    if os.environ["LOCAL_RANK"] == "0":
         from .. import miniatures
         from ..demo.pictures import draw_subject
 
@@ -52,7 +53,7 @@ def interrupt(stop: StopFlag, job_file: str) -> None:
     raise Failure("The rehearsal was told to stop, but trained on to its end.")
 
 
-def compare(stop: StopFlag, report: str, job_file: str, sharded_output: str) -> None:
+def compare(stop: StopFlag, folder: str, job_file: str, sharded_output: str) -> None:
     """Train the same job in one plain process, and measure how far the cluster's weights are from its."""
     if os.environ["RANK"] != "0":
         return
@@ -74,11 +75,10 @@ def compare(stop: StopFlag, report: str, job_file: str, sharded_output: str) -> 
     text = f"stopped and resumed under ZeRO-3, it differs from one plain process by {share:.1e} of the update"
     fix = "Do not train here yet. Repeat this on fewer nodes to find the faulty node or link."
     finding = Finding("ok", "training", text) if share < TOLERANCE else Finding("problem", "training", text, fix)
-    Path(report).write_text(json.dumps([finding]))
+    leave([finding], Path(folder), rank=0)
 
 
-def _is_first_of_launcher(report: str) -> bool:
-    return Path(report).stem.endswith(f"-{os.environ['RANK']}")
+TASKS: dict[str, Callable[..., None]] = {task.__name__: task for task in (probe, probe_and_prepare, interrupt, compare)}
 
 
 def work(stop: StopFlag) -> None:
@@ -86,7 +86,7 @@ def work(stop: StopFlag) -> None:
 
     setup_logging(int(os.environ["RANK"]))
     task, *arguments = sys.argv[1:]
-    {"probe": probe, "interrupt": interrupt, "compare": compare}[task](stop, *arguments)  # type: ignore[operator]
+    TASKS[task](stop, *arguments)
 
 
 if __name__ == "__main__":
