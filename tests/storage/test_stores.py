@@ -1,5 +1,6 @@
 """What folders and buckets both promise, and what a bucket does when it misbehaves."""
 
+import itertools
 import random
 import socket
 import threading
@@ -84,6 +85,20 @@ def test_transfers_survive_dropped_delayed_and_refused_requests(bucket, large_fi
     assert (tmp_path / "back").read_bytes() == large_file.read_bytes()
     assert bucket.proxy.multipart_keys == {"output/large"}
     assert (bucket.keys(), bucket.open_uploads()) == (["output/count", "output/large"], [])
+
+
+def test_an_answer_that_breaks_off_is_asked_for_again_even_if_it_is_an_error(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda *_: 0)
+    store, faults = open_store(bucket.url()), itertools.cycle(["cut answer", None])
+    store.write("empty", b"")
+    bucket.proxy.fault = lambda request: next(faults)
+
+    store.download("empty", tmp_path / "empty")  # asked for by range, which an empty object refuses
+
+    assert (tmp_path / "empty").read_bytes() == store.read("empty", 5, 9) == b""
+    assert list(store.list()) == ["empty"]
+    with pytest.raises(BadInput, match="does not exist"):
+        open_store("s3://absent").read("file")
 
 
 def test_an_abandoned_multipart_upload_is_swept(bucket, large_file, monkeypatch):

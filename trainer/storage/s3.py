@@ -81,6 +81,7 @@ class S3Store:
                 raise Denied(
                     "AWS_ENDPOINT_URL must be like https://HOST:PORT, and AWS_MAX_ATTEMPTS a number."
                 ) from None
+        self.client.meta.events.register("needs-retry.s3.GetObject", _retry_broken_error)
 
     def url(self, key: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{key}".rstrip("/")
@@ -209,6 +210,13 @@ class S3Store:
         except (BotoCoreError, RetriesExceededError, S3DownloadFailedError, HTTPError, ResponseParserError) as error:
             cause = re.sub(r"//[^/\s]*@", "//", str(error))  # an endpoint or a proxy may come with a password
             raise Unreachable(f"Cannot reach {url}: {cause}. Check the network and AWS_ENDPOINT_URL.") from None
+
+
+def _retry_broken_error(response: Any, attempts: int, **_: Any) -> float | None:
+    """The pause before asking again, if an error's body broke off. botocore would report it without its code."""
+    if response is None or (answer := response[0]).status_code < 300 or attempts >= ATTEMPTS:
+        return None
+    return 0.1 if len(answer.content) < int(answer.headers.get("Content-Length", 0)) else None
 
 
 def _code(error: ClientError) -> str:
