@@ -117,6 +117,18 @@ class Bucket:
     def url(self, path="output"):
         return f"s3://{self.name}/{path}"
 
+    def fill(self, keys):
+        """With empty objects. moto takes them far faster through its back door than over HTTP."""
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
+
+        moto = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
+        for key in keys:
+            if self.name in moto.buckets:
+                moto.put_object(self.name, key, b"")
+            else:
+                self.client.put_object(Bucket=self.name, Key=key, Body=b"")
+
     def keys(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return sorted(item["Key"] for page in pages for item in page.get("Contents", ()))

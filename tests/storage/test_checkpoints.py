@@ -34,8 +34,7 @@ def attempt(job, *steps, slots=toy.ADAM):
 def test_the_newest_is_found_among_over_a_thousand_keys(bucket, toy_job):
     job = toy_job(output_dir=bucket.url())
     toy.run(job, 200, 1000)
-    for number in range(1001):  # as text, these come first and checkpoint-200 last
-        bucket.client.put_object(Bucket=bucket.name, Key=f"output/checkpoint-10/notes-{number}.txt", Body=b"")
+    bucket.fill(f"output/checkpoint-10/notes-{number}.txt" for number in range(1001))  # as text, these come first
     assert toy.run(job) == 1000
 
 
@@ -101,6 +100,14 @@ def test_a_damaged_checkpoint_is_replaced_by_a_new_one_of_its_step(toy_job, tmp_
     DAMAGE["flipped"](store, toy.shard_keys(store, 4)[0])
     assert (toy.run(toy_job(1), 4), toy.run(toy_job(1))) == (2, 4)
     assert len(toy.shard_keys(store, 4)) == 1
+
+
+def test_a_damaged_checkpoint_does_not_outlast_a_sound_one(toy_job, tmp_path):
+    store = open_store(tmp_path / "output")
+    toy.run(toy_job(), 2, 4)
+    DAMAGE["flipped"](store, toy.shard_keys(store, 4)[0])
+    assert toy.run(toy_job(), 6) == 2
+    assert toy.steps_in(store) == [2, 6]
 
 
 def test_if_all_are_damaged_nothing_restarts_and_nothing_is_removed(toy_job, tmp_path):

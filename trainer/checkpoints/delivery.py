@@ -34,6 +34,8 @@ class Delivery:
         self.origin: int | None = None
         """The step that --resume_from_checkpoint names, which is not pruned."""
         self.favourite: int | None = None
+        self._superseded: set[int] = set()
+        """Steps after the one that was resumed: they are damaged, or the user has gone back."""
         self._run, self._attempt = on_leader(world, self._read_attempt)
 
     def prepare(self) -> None:
@@ -89,9 +91,9 @@ class Delivery:
                     saved.remove()
             if resumed is None:
                 return
-            later = [saved for step, saved in found.items() if saved.is_committed and step > resumed.step]
-            for saved in later:
-                log.warning("%s will be removed once this attempt has saved a checkpoint.", saved.url)
+            later = self._superseded = {step for step in found if found[step].is_committed and step > resumed.step}
+            for step in sorted(later):
+                log.warning("%s will be removed once this attempt has saved a checkpoint.", found[step].url)
             settings = self.job.settings
             if resumed.step >= settings.max_train_steps and settings.resume_from_checkpoint == "latest" and not later:
                 self._prune(resumed)  # no save is to come that would finish a pruning which a kill interrupted
@@ -118,10 +120,12 @@ class Delivery:
         self.store.write(folder_of(manifest.step) + MANIFEST, manifest.encode())
 
     def _prune(self, newest: Manifest) -> None:
-        """Later steps go too: they are damaged, or the user has gone back, and they would pass for the latest."""
+        """Superseded steps go too: they would pass for the latest, or take the place of a sound one."""
+        self._superseded.discard(newest.step)
         try:
             found = find_checkpoints(self.store)
             earlier = [step for step, saved in found.items() if saved.is_committed and step <= newest.step]
+            earlier = [step for step in earlier if step not in self._superseded]
             kept = earlier[: self.job.settings.checkpoints_total_limit or None]
             kept += [step for step in earlier if step in (self.origin, self.favourite)]
             for step, saved in found.items():
