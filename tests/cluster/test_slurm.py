@@ -86,7 +86,7 @@ def test_preemption_saves_and_comes_back(trial, slurm, hosts):
 
 def test_a_dead_node_is_a_stop_and_not_a_failure(trial, slurm, hosts):
     batch = slurm.submit(trial.folder, "--max_requeues=0", "--venv", trial.venv("puppet"), trial.config)
-    hosts.run("sh", "-c", f"kill -KILL {trial.puppets.running(2)[1]['launcher']}")
+    hosts.run("sh", "-c", "kill -KILL {child} {launcher}".format(**trial.puppets.running(2)[1]))
     assert "Node 1 (n2) has gone" in batch.ends("FAILED", 75).log
 
 

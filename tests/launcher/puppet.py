@@ -30,7 +30,7 @@ def everyone(name):
 
 
 def work(stop):
-    child = subprocess.Popen(["sleep", "900"])
+    child = subprocess.Popen(["sh", "-c", 'until [ -e "$STAGE/over" ] || [ ! -d "$STAGE" ]; do sleep 1; done'])
     pids = {"launcher": os.getppid(), "pid": os.getpid(), "child": child.pid}
     tell("running", json.dumps(pids | {"environ": dict(os.environ)}))
     while not (STAGE / f"order-{RANK}").exists():

@@ -3,6 +3,7 @@ import pty
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -32,10 +33,9 @@ def test_workers_get_their_places_and_the_work_folder_shows_them(stage):
 
 
 def test_two_jobs_on_one_host_get_different_ports(stage, settings, tmp_path):
-    other = Stage(tmp_path / "other-stage", settings(name="other"))
-    stage.launchers.append(other.start())
-    stage.start()
-    assert len({each.running(1)[0]["environ"]["MASTER_PORT"] for each in (stage, other)}) == 2
+    with closing(Stage(tmp_path / "other-stage", settings(name="other"))) as other:
+        stage.start(), other.start()
+        assert len({each.running(1)[0]["environ"]["MASTER_PORT"] for each in (stage, other)}) == 2
 
 
 def test_a_crash_is_shown_once_and_ends_the_others(stage):
