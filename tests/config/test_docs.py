@@ -91,6 +91,23 @@ def test_commands_are_found_at_all():
     )
 
 
+def test_the_troubleshooting_page_quotes_real_messages():
+    quotes = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    source = "".join(file.read_text() for file in (ROOT / "trainer").rglob("*.py"))
+    assert quotes
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_the_settings_page_is_current():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == reference.render(), "run: python -m trainer.config.reference > docs/settings.md"

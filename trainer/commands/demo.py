@@ -3,12 +3,13 @@
 import io
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..cluster.gpus import visible_gpus
-from ..config import Parser, parse
+from ..config import Parser, Settings, parse
 from ..demo.pictures import draw_subject
 from ..errors import Exit
-from ..photos import gather_subjects
+from ..photos import Subject, gather_subjects
 from ..storage import local_copy, open_store, work_folders
 from .train import launch
 
@@ -47,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
     work_dir, cache_dir = work_folders(settings)
     if settings.instance_data_dir == MADE_HERE:
         settings = settings.replace(instance_data_dir=str(draw_subject(work_dir / "demo-photos")))
-    subject, *_ = gather_subjects(settings, cache_dir)
+    subject = _checked_subject(settings, cache_dir)
 
     log.info("Building a miniature Flux with random weights")
     from ..demo.model import write_base  # only now: they import torch, and a mistake should not wait for that
@@ -64,3 +65,12 @@ def main(argv: Sequence[str]) -> int:
     open_store(settings.output_dir).write(SHEET, sheet.getvalue())
     log.info("The photos, and the model's pictures before and after: %s/%s", settings.output_dir.rstrip("/"), SHEET)
     return Exit.FINISHED
+
+
+def _checked_subject(settings: Settings, cache_dir: Path) -> Subject:
+    """In silence, since `train` describes the photos in a moment."""
+    logging.disable(logging.WARNING)
+    try:
+        return gather_subjects(settings, cache_dir)[0]
+    finally:
+        logging.disable(logging.NOTSET)

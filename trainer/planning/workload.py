@@ -19,6 +19,8 @@ BLOCK = re.compile(r"(.*?(?:resnets|attentions|transformer_blocks|layers)\.\d+)\
 SAVED_BY_TRANSFORMER_BLOCK = 16.5
 SAVED_BY_RESNET = 7.5
 SAVED_BY_UNET_ATTENTION = 28.0
+SAVED_BY_FROZEN_UNET = 0.85
+"""Its share of those: a frozen layer has no use for its input."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Workload:
     last_used: int
     """What ZeRO-3 still holds when the backward pass begins: one block, and the layers outside any."""
     largest_frozen_encoder: int
+    vae: int
     blocks: int
     activations: float
     block_inputs: float
@@ -71,6 +74,7 @@ class Workload:
             largest_block=max(blocks.values()),
             last_used=blocks[""] + min(size for name, size in blocks.items() if name),
             largest_frozen_encoder=max((sizes[name] for name in model.text_encoders if name not in in_step), default=0),
+            vae=sizes["vae"],
             blocks=len(blocks.keys() - {""}),
             activations=images * activations,
             block_inputs=images * inputs,
@@ -118,7 +122,7 @@ def _unet(model: Model, settings: Settings, pixels: int) -> tuple[float, float]:
         depth = _at(config.get("transformer_layers_per_block", 1), level)
         activations += size * (resnets * SAVED_BY_RESNET + attentions * depth * SAVED_BY_UNET_ATTENTION)
         inputs += size * (2 * resnets + attentions * depth)
-    return activations, inputs
+    return activations * (SAVED_BY_FROZEN_UNET if settings.method == "lora" else 1), inputs
 
 
 def _at(setting: Any, level: int) -> int:

@@ -1,0 +1,102 @@
+"""What the planner makes of the published architectures."""
+
+import json
+import logging
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from benchmarks.cases import CASES
+from trainer import cli
+from trainer.cluster import Placement
+from trainer.config import Settings
+from trainer.errors import BadInput
+from trainer.job import Layout
+from trainer.planning import prepare, summary
+from trainer.planning.memory import GIB, RUNTIME
+
+MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
+FLUX_WEIGHTS = 2 * 11_901_408_320
+
+
+@pytest.fixture
+def plan(full_size, photos, tmp_path):
+    def plan(kind, gpu_memory, slots=(1,), **changes):
+        settings = Settings(
+            pretrained_model_name_or_path=full_size(kind),
+            instance_data_dir=str(photos),
+            instance_prompt="a photo of sks toy",
+            output_dir=str(tmp_path / "output"),
+            work_dir=str(tmp_path),
+            gpu_memory=gpu_memory,
+            **changes,
+        )
+        return prepare(settings, Placement("test", ("host",) * len(slots), slots, 0, "127.0.0.1", 0), weights=False)
+
+    return plan
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_predicted_memory_is_at_most_a_tenth_above_what_was_measured(plan, tmp_path, name):
+    case, result = CASES[name], MEASURED[name]
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
+    job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
+    predicted = summary.memory(job.model_copy(update={"layout": Layout(**result["layout"])}))["gpu_gib"]
+    # DeepSpeed's streams leave torch's allocator holding whatever it may, so there the driver's figure is the cap.
+    needed = result["allocated_gpu_gib"] + RUNTIME / GIB if "zero_stage" in result["layout"] else result["peak_gpu_gib"]
+    assert needed <= predicted <= 1.1 * needed
+
+
+def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(plan, caplog):
+    with caplog.at_level(logging.WARNING):
+        roomy, tight = (plan("flux", memory, rank=16).layout for memory in (79, 40))
+        assert "changes the result" not in caplog.text
+        small = plan("flux", 22, rank=16).layout
+    assert roomy.recompute == 0 < tight.recompute < 1
+    assert (tight.fp8_frozen, small.fp8_frozen) == (False, True)
+    assert "--no_fp8_base forbids it" in caplog.text
+
+
+def test_explicit_settings_win(plan):
+    assert plan("flux", 22, rank=16, fp8_base=False).layout.offload_parameters
+    assert plan("sd15", 79, zero_stage=2, gradient_checkpointing=True).layout == Layout(zero_stage=2, recompute=1)
+
+
+def test_a_frozen_base_that_fits_is_never_sharded(plan):
+    assert plan("flux", 79, slots=(8, 8), rank=16).layout.zero_stage < 3
+
+
+def test_four_pcie_cards_send_two_thirds_of_what_stock_zero3_does(plan):
+    stock = 3 * FLUX_WEIGHTS * 3 / 4  # two gathers and one scatter, around a ring of four
+    sent = summary.memory(plan("flux", 79, slots=(4,)))["sent_per_step_gib"] * GIB
+    assert sent <= 2 / 3 * stock * 1.0001
+
+
+def test_small_cards_gather_the_second_time_from_within_their_node(plan):
+    job = plan("flux", 31, slots=(8,) * 4)
+    assert job.layout.node_ranks == 8
+    assert summary.memory(job)["between_nodes_gib"] * GIB == pytest.approx(2 * FLUX_WEIGHTS * 31 / 32, rel=1e-3)
+
+
+def test_a_job_that_cannot_fit_is_refused_with_flags_that_do(plan, full_size, photos, tmp_path, capsys):
+    flags = ["plan", "--pretrained_model_name_or_path", full_size("flux"), "--instance_data_dir", str(photos)]
+    flags += ["--instance_prompt", "sks", "--output_dir", str(tmp_path / "output"), "--work_dir", str(tmp_path)]
+    flags += ["--gpu_memory", "79", "--nproc_per_node", "4", "--zero_stage", "0", "--no_use_8bit_adam", "--json"]
+    assert cli.main(flags) == 2
+    advice = re.search(r"It would fit with (.*?)\. ", capsys.readouterr().err)[1]
+    assert cli.main([*flags, *shlex.split(advice)]) == 0
+    memory = json.loads(capsys.readouterr().out)["memory"]
+    assert memory["gpu_gib"] <= 79
+    assert memory["checkpoint_gib"] * GIB == pytest.approx(6 * FLUX_WEIGHTS, rel=1e-3)
+
+
+def test_where_nothing_helps_it_says_so(plan):
+    with pytest.raises(BadInput, match="More such GPUs would not help"):
+        plan("flux", 4)
+
+
+def test_settings_that_contradict_each_other_are_named(plan):
+    with pytest.raises(BadInput, match=r"Prodigy .* needs ZeRO stage 0"):
+        plan("sd15", 79, optimizer="prodigy", zero_stage=3)

@@ -1,0 +1,66 @@
+"""The installed command, from the outside."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from trainer import cli
+
+ENTRYPOINT = Path(__file__).parents[1] / "entrypoint.py"
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def test_the_demo_trains_under_zero3_with_no_compiler_or_ninja(tmp_path):
+    output = tmp_path / "demo-output"
+    command = [sys.executable, ENTRYPOINT, "demo", "--max_train_steps=3", "--num_inference_steps=2"]
+    bare = os.environ | {"PATH": str(tmp_path / "nothing"), "DREAMFLEET_WORK_DIR": str(tmp_path / "work")}
+    done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "on 2 ranks (fp32, ZeRO-3)" in done.stderr
+    assert "warn" not in done.stderr.lower()
+    assert len((output / "metrics.jsonl").read_text().splitlines()) == 3
+    assert Image.open(output / "contact-sheet.png").height > 3 * 32
+
+
+def test_plan_has_the_promised_keys(settings, capsys):
+    assert cli.main(["plan", "--json", *flags(settings(zero_stage=3, nproc_per_node=2))]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan.keys() >= {"scheduler", "hosts", "node_rank", "master_addr", "master_port", "settings", "memory"}
+    assert (plan["nproc_per_node"], plan["world_size"], plan["hostfile"].split()[1]) == (2, 2, "slots=2")
+    assert plan["deepspeed"]["zero_optimization"]["stage"] == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"instance_data_dir": "absent"}, "absent"),
+        ({"instance_data_dir": "empty"}, "empty"),
+        ({"instance_data_dir": "torn"}, "robot-0.png"),
+        ({"learning_rat": 1}, "learning_rate"),
+        ({"pretrained_model_name_or_path": "./other"}, "KandinskyPipeline"),
+        ({"resolution": 33}, "divides by"),
+        ({"output_dir": "torn/robot-1.png/output"}, "robot-1.png"),
+        ({"fp8_matmul": True}, "needs a LoRA"),
+    ],
+    ids=str,
+)
+def test_bad_input_exits_2_with_its_cause(settings, photos, tmp_path, change, cause):
+    (tmp_path / "empty").mkdir()
+    torn = shutil.copytree(photos, tmp_path / "torn") / "robot-0.png"
+    torn.write_bytes(torn.read_bytes()[:200])
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "model_index.json").write_text('{"_class_name": "KandinskyPipeline"}')
+    command = [sys.executable, ENTRYPOINT, *flags(settings(**change))]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert cause in done.stderr.partition("dreamfleet: error: ")[2]
+    assert "Traceback" not in done.stderr
