@@ -16,6 +16,7 @@ COLUMNS = 5
 
 
 def before_and_after(settings: Settings, subject: Subject, export: Path) -> Image:
+    diffusers.utils.logging.disable_progress_bar()
     pipeline = diffusers.DiffusionPipeline.from_pretrained(settings.pretrained_model_name_or_path)
     before = _draw(pipeline, settings, subject.prompt)
     if settings.method == "lora":
