@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,7 @@ class World:
             torch.cuda.set_device(device)
             backend, patience = "nccl", GPU_PATIENCE
         dist.init_process_group(backend, timeout=patience)
-        control = dist.new_group(backend="gloo", timeout=PATIENCE)
+        control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
         return cls(dist.get_rank(), dist.get_world_size(), local_rank, device, control)
 
     @property

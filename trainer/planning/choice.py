@@ -59,7 +59,7 @@ def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layo
         for layout in _layouts(work, settings, hardware)
         if _is_possible(layout, settings, hardware) and _is_allowed(layout, settings)
     ]
-    return sorted(layouts, key=lambda layout: _cost(layout, work, hardware))
+    return sorted(layouts, key=lambda layout: _cost(layout, work, settings, hardware))
 
 
 def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator[Layout]:
@@ -69,7 +69,7 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
     compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
     may_graph = hardware.is_cuda and settings.compile != "off" and not settings.lora_dropout
     recomputes = [eighths / 8 for eighths in range(9)]
-    for stage, recompute, *flags in product(range(4), recomputes, *[(False, True)] * 8):
+    for stage, recompute, flags in product(range(4), recomputes, product((False, True), repeat=8)):
         offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding, fp8 = flags
         if (stage < 3 and (keep or node_copy or offload_parameters)) or (graph and (stage or not may_graph)):
             continue
@@ -129,12 +129,14 @@ def _is_allowed(layout: Layout, settings: Settings) -> bool:
     return all(getattr(settings, name) in (value, "auto") for name, value in chosen.items() if settings.given(name))
 
 
-def _cost(layout: Layout, work: Workload, hardware: Hardware) -> float:
+def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> float:
     """Roughly the share of a step's time that the layout adds. Giving up precision counts as doubling it."""
     cost = layout.recompute / 3 + (0.0, 0.05, 0.06, 0.1)[layout.zero_stage]
     if layout.zero_stage == 0 and hardware.ranks > 1 and hardware.is_cuda and not work.frozen:
         cost += 0.08  # its all-reduce is in fp32, and overlaps with nothing
     if layout.zero_stage == 3:
+        if settings.gradient_accumulation_steps == 1 and not work.is_unet and not work.frozen:
+            cost -= 0.06  # it then sends no more than the lower stages, and gathers while the blocks before compute
         cost += 0.4 * bool(work.frozen)  # a frozen base that stays whole needs no network at all
         if not layout.keep_gathered:  # a second gather, over the links in a node or over slower ones
             cost += 0.03 if hardware.has_fast_links else 0.1 if layout.node_ranks else 0.4

@@ -61,7 +61,7 @@ class Footprint:
         else:  # a gradient like each master weight, and no separate master where the weights can serve
             optimizer = trained * (stored + master - (master if master == value else 0))
 
-        host = HOST_RUNTIME
+        host: float = HOST_RUNTIME
         if layout.offload_optimizer:
             host += optimizer + 4 * trained * share
             optimizer = trained * value if stage == 1 else 0

@@ -101,7 +101,7 @@ def _encode(family: Family, vae: Any, view: View) -> Tensors:
     mean, std = family.encode_pixels(vae, pixels[None].contiguous())
     mask = torch.ones(1, *mean.shape[-2:])
     if picture := view.mask():
-        mask = F.adaptive_avg_pool2d(_as_tensor(picture, mask.device)[None], mask.shape[-2:])
+        mask = F.adaptive_avg_pool2d(_as_tensor(picture, mask.device)[None], (mask.shape[1], mask.shape[2]))
     return {"mean": mean[0], "std": std[0], "mask": mask}
 
 

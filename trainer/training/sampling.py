@@ -79,7 +79,8 @@ class Sampler:
         vae = load(model, "vae", self._trainee.family.vae_dtype)
         decode = vae.decode  # under fp16 the VAE may run in fp32, and only some pipelines cast for it
         vae.decode = lambda latents, **options: decode(latents.to(vae.dtype), **options)
-        encoders = dict.fromkeys((*model.text_encoders, *model.row.tokenizers))  # their work is cached
-        pipeline = load_pipeline(model, vae=vae, **encoders, **{model.denoiser: self._trainee.denoiser})
+        parts: dict[str, Any] = dict.fromkeys((*model.text_encoders, *model.row.tokenizers))  # their work is cached
+        parts |= {"vae": vae, model.denoiser: self._trainee.denoiser}
+        pipeline = load_pipeline(model, **parts)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
