@@ -22,6 +22,11 @@ def test_a_flag_also_beats_the_files_other_way_of_saying_the_same(load, write):
     settings = load("--config job.yaml --num_train_epochs 2 --dataset_name a/b")
     assert not settings.given("max_train_steps") and settings.instance_data_dir is None
 
+    write("job.yaml", "method: full\nglobal_batch_size: 4")
+    settings = load("--config job.yaml --rank 8 --gradient_accumulation_steps 2")
+    assert (settings.method, settings.global_batch_size, settings.gradient_accumulation_steps) == ("lora", None, 2)
+    assert load("--rank 8 --method full").method == "full"
+
 
 @pytest.mark.parametrize(
     ("command", "name", "value"),
@@ -34,6 +39,7 @@ def test_a_flag_also_beats_the_files_other_way_of_saying_the_same(load, write):
         ("--instance_prompt none", "instance_prompt", "none"),
         ("--zero_stage 3", "zero_stage", 3),
         ("--mixed_precision BF16", "mixed_precision", "bf16"),
+        ("--optimizer AdamW", "optimizer", "adamw"),
         ("--variant=", "variant", None),
         ("--seed 1 --seed 2", "seed", 2),
         ("--validation_prompt 'a, b' --validation-prompt c", "validation_prompt", ("a, b", "c")),

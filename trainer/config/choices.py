@@ -53,11 +53,15 @@ _ALTERNATIVES = (
     {"instance_data_dir", "subjects", "dataset_name"},
     {"max_train_steps", "num_train_epochs"},
     {"validation_steps", "validation_epochs"},
+    {"gradient_accumulation_steps", "global_batch_size"},
 )
+_MEAN_LORA = {"rank", "pretrained_lora_name_or_path"}
 
 
 def overlay(lower: Choices, higher: Choices) -> Choices:
     replaced = {name for names in _ALTERNATIVES if names & higher.keys() for name in names}
+    if _MEAN_LORA & higher.keys():
+        replaced.add("method")
     return {name: choice for name, choice in lower.items() if name not in replaced} | higher
 
 

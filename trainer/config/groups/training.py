@@ -1,24 +1,12 @@
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from . import Group
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
 TEXT_ENCODER_LAYERS = "q_proj,k_proj,v_proj,out_proj"
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
 
 
 class TrainingSettings(Group):
@@ -67,7 +55,7 @@ class TrainingSettings(Group):
     lr_power: PositiveFloat = 1.0
     """The power of the polynomial schedule."""
 
-    optimizer: Annotated[Literal["adamw", "adafactor", "prodigy"], BeforeValidator(_lower)] = "adamw"
+    optimizer: Literal["adamw", "adafactor", "prodigy"] = "adamw"
     """The update rule. Adafactor keeps almost no state. Prodigy finds its own rate, and needs --zero_stage 0."""
     adam_beta1: Fraction = 0.9
     """Decay of the gradient's running mean."""
