@@ -35,7 +35,7 @@ Fate = Renamed | Ignored | Refused
 
 FSDP = "FSDP is not supported, and ZeRO does the same"
 _CACHED = "latents and text embeddings are always cached, and the frozen encoders then leave the GPU"
-_FP8 = "arithmetic in fp8 is not supported. --fp8_base stores a LoRA's base in fp8, to save memory"
+_FP8 = "fp8 is only for a LoRA's frozen base. Use --fp8_matmul for speed, or --fp8_base to save memory"
 _DEEPFLOYD = "it is for DeepFloyd IF, which is not supported. Leave it out"
 _TPU = "TPUs are not supported. Run on NVIDIA GPUs"
 _SHARDS = "only data parallelism is supported. --zero_stage 3 shards a model that is too large for one GPU"
