@@ -69,6 +69,8 @@ def test_folders_that_are_refused(folder, gather, monkeypatch):
         gather(instance_data_dir=str(save(folder / "a.png")))
     with pytest.raises(BadInput, match="both for photos and for class images"):
         gather(with_prior_preservation=True, class_prompt="dog", class_data_dir=f"{folder}/")
+    with pytest.raises(BadInput, match="has 0 of 100 images, and cannot be written to"):
+        gather(with_prior_preservation=True, class_prompt="dog", class_data_dir=str(folder / "photos.zip/class"))
     with pytest.raises(BadInput, match="--output_dir is the photo folder"):
         gather(output_dir=str(folder))
     with pytest.raises(BadInput, match=r"--instance_prompt is missing.* a\.png"):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ from .. import storage
 from ..config import Settings
 from ..config.spelling import suggest
 from ..errors import BadInput, Failure
-from .folders import MAX_FILES, is_litter
+from .folders import MAX_FILES, can_write, is_litter
 
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])")
 
@@ -41,8 +40,7 @@ def _download(name: str, config: str | None, cache_dir: Path) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
 
     shared = Path(constants.HF_HUB_CACHE)
-    writable = os.access(next(folder for folder in (shared, *shared.parents) if os.access(folder, os.F_OK)), os.W_OK)
-    cache = shared if writable or constants.HF_HUB_OFFLINE else cache_dir / "hub"
+    cache = shared if can_write(shared) or constants.HF_HUB_OFFLINE else cache_dir / "hub"
     only = None if config in (None, "default") else [f"{config}/*"]
     try:
         return Path(snapshot_download(name, repo_type="dataset", allow_patterns=only, cache_dir=cache))

@@ -37,6 +37,12 @@ def is_litter(relative: str) -> bool:
     return any(_LITTER.fullmatch(part) for part in PurePath(relative).parts)
 
 
+def can_write(folder: Path) -> bool:
+    """Whether files could be put in a folder, which need not exist yet."""
+    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    return existing.is_dir() and os.access(existing, os.W_OK)
+
+
 def fold(name: str) -> str:
     """A name as macOS and Windows compare it: neither letter case nor the way that accents are stored matters."""
     return unicodedata.normalize("NFC", name).casefold()

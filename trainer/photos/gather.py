@@ -1,6 +1,7 @@
 """From the settings to checked subjects. Every bad file is named at once, so that one round of fixes is enough."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ..config.spelling import suggest
 from ..errors import BadInput
 from .captions import read_captions, tidy
 from .datasets import dataset_folder
-from .folders import Listing, is_litter, list_folder
+from .folders import Listing, can_write, is_litter, list_folder
 from .inspection import Facts, inspect_all
 from .subjects import Photo, Subject
 from .summary import count, some, summarise
@@ -102,10 +103,16 @@ class _Survey:
         return subject, listing
 
     def _class_photos(self, location: str) -> tuple[Photo, ...]:
-        if not storage.is_remote(location) and not Path(location).expanduser().exists():
-            return ()
-        listing = self._list(location, "--class_data_dir")
-        facts = self._inspect(listing.pictures[: self.settings.num_class_images], listing.root)
+        folder, wanted = Path(_place(location)), self.settings.num_class_images
+        is_local = not storage.is_remote(location)
+        is_new = is_local and not os.access(folder, os.F_OK)
+        listing = Listing(folder) if is_new else self._list(location, "--class_data_dir")
+        if is_local and len(listing.pictures) < wanted and not can_write(folder):
+            self.problems.append(
+                f"--class_data_dir {location} has {len(listing.pictures)} of {wanted} images, and cannot be written "
+                "to. Choose a writable folder, or lower --num_class_images."
+            )
+        facts = self._inspect(listing.pictures[:wanted], listing.root)
         return tuple(found.photo(path) for path, found in facts.items())
 
     def _masks(self, given: SubjectSettings, listing: Listing, photos: dict[Path, Facts]) -> dict[Path, Photo]:
