@@ -78,6 +78,16 @@ def test_a_change_to_any_one_tensor_changes_the_fingerprint(copy_of, tmp_path):
     assert opened(folder, tmp_path).fingerprint("vae") == vae
 
 
+def test_a_changed_config_or_vocabulary_changes_its_components_digest(copy_of, tmp_path):
+    model = opened(copy_of("sd"), tmp_path)
+    for component in ("text_encoder", "tokenizer"):
+        before, vae = model.description_digest(component), model.description_digest("vae")
+        with model.config_file(component).open("a") as file:
+            file.write(" ")
+        assert model.description_digest(component) != before
+        assert model.description_digest("vae") == vae
+
+
 def test_the_fingerprint_that_checkpoints_record_never_changes(tmp_path):
     for component in ("unet", "vae", "text_encoder"):
         (tmp_path / component).mkdir()

@@ -121,6 +121,13 @@ class Model(BaseModel):
                 digest.update(info.read(start, min(info.numel, start + FINGERPRINT_ELEMENTS)))
         return digest.hexdigest()
 
+    def description_digest(self, component: str) -> str:
+        """Changes with a component's config or vocabulary, which `fingerprint` does not see."""
+        folder, digest = self.folder(component), hashlib.blake2b(digest_size=16)
+        for name in filter(layout.is_description, layout.files_in(folder)):
+            digest.update(name.encode() + hashlib.blake2b((folder / name).read_bytes()).digest())
+        return digest.hexdigest()
+
     @property
     def vae_scale(self) -> int:
         """Pixels along the side of one latent pixel."""

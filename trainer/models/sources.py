@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import storage
 from ..errors import BadInput, Failure
 from ..storage.folder import replacing
+from . import layout
 from .headers import LARGEST_HEADER, TensorInfo, check_complete, is_safetensors, read_head, read_header
 from .pickles import read_pickle
 
@@ -74,8 +75,7 @@ class Folder(Source):
     file: str | None = None
 
     def files_in(self, folder: str = "") -> list[str]:
-        path = self.root / folder
-        return sorted(file.name for file in path.iterdir() if file.is_file()) if path.is_dir() else []
+        return layout.files_in(self.root / folder)
 
     def fetch(self, paths: Iterable[str]) -> Path:
         return self.root
