@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -77,6 +78,14 @@ def test_a_finished_run_is_left_alone_until_more_is_asked_of_it(store, toy_job):
     assert store.list() == before
     assert not finish(job(4))
     assert not finish(job(4, export_dtype="fp16"))
+
+
+def test_a_finished_run_says_when_it_was_trained_on_other_photos(toy_job, photos, tmp_path, caplog):
+    fewer = shutil.copytree(photos, tmp_path / "fewer")
+    finish(toy_job())
+    assert finish(toy_job(instance_data_dir=str(fewer))) and "other photos" not in caplog.text
+    next(fewer.iterdir()).unlink()
+    assert finish(toy_job(instance_data_dir=str(fewer))) and "other photos" in caplog.text
 
 
 def test_another_job_is_refused_with_the_difference_named(toy_job, miniature, tmp_path):

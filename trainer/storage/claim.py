@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import BadInput, Failure, Stopped
 from .catalog import complete_manifests, find_checkpoints, named_checkpoint
-from .identity import identity_of, recipe_changes, require_same_run
+from .identity import identity_of, photos_digest, recipe_changes, require_same_run
 from .lease import Flag, Lease
 from .locations import is_remote, open_store
 from .output import EXPORT_MARKERS, output_folder
@@ -96,6 +96,8 @@ def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record |
         for name, change in recipe_changes(previous.settings, job).items():
             if name != "max_train_steps":
                 log.warning("%s, but no steps are left to take.", change)
+        if newest and newest.photos != photos_digest(job):
+            log.warning("It was trained on other photos or captions. To train on these, choose another --output_dir.")
         return None
 
     if settings.resume_from_checkpoint != "latest":

@@ -81,7 +81,8 @@ class S3Store:
                 raise Denied(
                     "AWS_ENDPOINT_URL must be like https://HOST:PORT, and AWS_MAX_ATTEMPTS a number."
                 ) from None
-        self.client.meta.events.register("needs-retry.s3.GetObject", _retry_broken_error)
+        events: Any = self.client.meta.events  # the stubs do not know that a handler may answer
+        events.register("needs-retry.s3.GetObject", _retry_broken_error)
 
     def url(self, key: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{key}".rstrip("/")
