@@ -89,6 +89,28 @@ def test_files_as_other_tools_save_them(one_file, miniature, tmp_path):
     assert load(model, "scheduler").config.prediction_type == "v_prediction"
 
 
+def test_sd_1_as_it_was_published_in_2022(miniature, copy_of, tmp_path):
+    """The VAE's attention had other names, and CLIP stored its positions."""
+    folder, expected = copy_of("sd"), state(pipeline(miniature("sd")))
+    vae, clip = folder / "vae/diffusion_pytorch_model.safetensors", folder / "text_encoder/model.safetensors"
+    tensors = {name: value.clone() for name, value in load_file(vae).items()}
+    for new, old in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        tensors = {name.replace(new, old): value for name, value in tensors.items()}
+    assert "decoder.mid_block.attentions.0.proj_attn.weight" in tensors
+    save_file(tensors, vae)
+    tensors = {f"text_model.{k.removeprefix('text_model.')}": v.clone() for k, v in load_file(clip).items()}
+    positions = len(tensors["text_model.embeddings.position_embedding.weight"])
+    save_file(tensors | {"text_model.embeddings.position_ids": torch.arange(positions)[None]}, clip)
+    assert_same(state(load_pipeline(opened(folder, tmp_path))), expected)
+
+    trained = {name: value for name, value in expected.items() if not name.startswith("vae.")}
+    exported(folder, trained, tmp_path / "out", export_single_file=True)
+    file = tmp_path / "out/model.safetensors"
+    single = diffusers.StableDiffusionPipeline.from_single_file(file, config=str(folder), local_files_only=True)
+    for pipe in (pipeline(tmp_path / "out"), single, load_pipeline(opened(file, tmp_path, base_pipeline=folder))):
+        assert_same(state(pipe), expected)
+
+
 def test_a_flux_bundle_with_a_quantised_t5_takes_the_pipelines(one_file, miniature, tmp_path, caplog):
     file, pipe = one_file("flux")
     bundle = {f"model.diffusion_model.{k.replace('.scale', '.weight')}": v for k, v in load_file(file).items()}
