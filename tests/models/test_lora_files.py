@@ -1,9 +1,14 @@
+from functools import partial
+from types import SimpleNamespace
+
 import diffusers
 import pytest
 import torch
+from diffusers.utils import convert_unet_state_dict_to_peft
 from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
+from benchmarks import architectures
 from tests.harness import train
 from tests.models.stock import add_lora, deltas, exported, opened, picture, pipeline, settings_for, usual_layers
 from trainer.errors import BadInput
@@ -54,12 +59,39 @@ def kohya_deltas(file):
 @pytest.mark.parametrize("kind", ["sd", "sdxl", "flux", "flux2"])
 def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, miniature, tmp_path):
     layers = usual_layers(opened(miniature(kind), tmp_path))
-    if kind == "flux":  # the stock converter takes single blocks to be 3,072 wide: the next test has them
+    if kind == "flux":  # the stock converter takes single blocks to be 3,072 wide: the next tests have them
         layers["transformer"] = rf"transformer_blocks\.\d\.({'|'.join(layers['transformer'])})"
     _, in_training = lora(kind, layers)
     loaded = pipeline(miniature(kind))
     loaded.load_lora_weights(tmp_path / "out", weight_name=KOHYA)
     torch.testing.assert_close(picture(loaded), picture(in_training), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["sdxl", "flux", "flux2-klein"])
+def test_stock_diffusers_reads_the_kohya_copy_of_a_full_size_lora(kind, tmp_path):
+    model = opened(architectures.write(kind, tmp_path / "model", "meta"), tmp_path)
+    endings = tuple(f".{layer}.weight" for layer in usual_layers(model)[model.denoiser])
+    generator, weights = torch.Generator().manual_seed(0), {}
+    for name, info in model.tensors(model.denoiser).items():
+        if name.endswith(endings):
+            module = f"{model.denoiser}.{name.removesuffix('.weight')}"
+            weights[f"{module}.lora_A.weight"] = torch.randn(1, info.shape[1], generator=generator)
+            weights[f"{module}.lora_B.weight"] = torch.randn(info.shape[0], 1, generator=generator)
+    exported(model.path, weights, tmp_path / "out", rank=1, lora_alpha=2, export_dtype="fp32")
+
+    read = partial(getattr(diffusers, model.pipeline_class).lora_state_dict, load_file(tmp_path / "out" / KOHYA))
+    if kind == "sdxl":  # its loader hands alpha on, where the others fold it into the weights
+        loaded, alphas = read(unet_config=SimpleNamespace(**model.config("unet")))
+        assert set(alphas.values()) == {2}
+        loaded, scale = convert_unet_state_dict_to_peft(loaded), 2
+    else:
+        loaded, scale = read(), 1
+
+    def corners(lora):
+        """Whole deltas would take gigabytes."""
+        return {name: value[:, -8:] if "lora_A" in name else value[-8:] for name, value in lora.items()}
+
+    torch.testing.assert_close(deltas(corners(loaded), scale), deltas(corners(weights), 2))
 
 
 @pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux", "flux2"])
