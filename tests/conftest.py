@@ -16,8 +16,15 @@ if not os.environ.get("TESTS_USE_GPU"):
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or merely asking for a GPU would spoil the fork server
 
 import functools
+import logging
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def only_warnings_are_logged():
+    """A command that ran in this process has lowered the level for good."""
+    logging.getLogger("trainer").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
