@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from trainer.config import Settings
 from trainer.errors import BadInput
 from trainer.job import Layout
 from trainer.planning import prepare, summary
+from trainer.planning.hardware import Hardware
 from trainer.planning.memory import GIB, RUNTIME
 
 MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
@@ -93,10 +95,25 @@ def test_a_job_that_cannot_fit_is_refused_with_flags_that_do(plan, full_size, ph
 
 
 def test_where_nothing_helps_it_says_so(plan):
-    with pytest.raises(BadInput, match="More such GPUs would not help"):
-        plan("flux", 4)
+    with pytest.raises(BadInput, match="text encoder must fit"):
+        plan("flux", 8)
+    with pytest.raises(BadInput, match="lower --train_batch_size"):
+        plan("sd15", 8, train_batch_size=256)
+
+
+def test_a_host_that_is_too_small_for_offloading_is_named(plan, monkeypatch, caplog):
+    card = Hardware(1, gpu_memory=23 * GIB, installed_memory=64 * GIB)
+    monkeypatch.setattr(Hardware, "find", lambda *_, **__: card)
+    assert plan("flux", 23).layout.offload_optimizer
+    assert "several times slower" in caplog.text
+    assert "this node has 64 for it" in caplog.text
+    card = replace(card, host_memory=64 * GIB)
+    with pytest.raises(BadInput, match=r"host memory .* allows 64.* LoRA"):
+        plan("flux", 23)
 
 
 def test_settings_that_contradict_each_other_are_named(plan):
     with pytest.raises(BadInput, match=r"Prodigy .* needs ZeRO stage 0"):
         plan("sd15", 79, optimizer="prodigy", zero_stage=3)
+    with pytest.raises(BadInput, match=r"together: --stochastic_rounding needs [^;]*$"):
+        plan("sd15", 79, zero_stage=3, use_8bit_adam=True, stochastic_rounding=True)

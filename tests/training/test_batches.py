@@ -1,5 +1,6 @@
 """What the step is fed, and the caches that it comes from."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tests.harness import job_for, master_weights, on_ranks, train
+from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.training.oracle import batches_of, stock_pipeline
 from trainer.photos import Dataset
 
@@ -105,3 +106,12 @@ def loss_with_each_side_spoilt(job):
         target[..., column] = 1e4
         losses.append(trainee.losses(batch.tensors | {"target": target})[0].item())
     return losses
+
+
+def test_an_edited_tokenizer_is_never_stale(settings, miniature, tmp_path):
+    model = shutil.copytree(miniature("sd"), tmp_path / "model")
+    job = {"pretrained_model_name_or_path": str(model), "work_dir": str(tmp_path / "work"), "max_train_steps": 1}
+    before = metrics(train(**settings("sd", "before", **job)))[0]["loss"]
+    config = model / "tokenizer" / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": 4}))
+    assert metrics(train(**settings("sd", "after", **job)))[0]["loss"] != before

@@ -19,15 +19,20 @@ COMPILING_PAYS = 2e12
 def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Layout:
     layouts = _ranked(work, settings, hardware)
     if not layouts:
-        raise BadInput(_contradiction(settings))
+        raise BadInput(_contradiction(work, settings, hardware))
     if layout := next((layout for layout in layouts if _fits(work, settings, hardware, layout)), None):
         return layout
-    least = min(Footprint.of(work, settings, layout, hardware.ranks).gpu for layout in layouts)
     assert hardware.gpu_memory is not None
+    footprints = [Footprint.of(work, settings, layout, hardware.ranks) for layout in layouts]
+    if hosts := [footprint.host for footprint in footprints if footprint.gpu <= hardware.gpu_memory]:
+        raise BadInput(
+            f"This job needs about {min(hosts) / GIB:.0f} GiB of host memory for each rank, and its container allows "
+            f"{hardware.host_memory / GIB:.1f}. Raise that limit{'' if work.frozen else ', or train a LoRA'}."
+        )
     raise BadInput(
-        f"This job needs about {least / GIB:.1f} GiB on each GPU and has {hardware.gpu_memory / GIB:.1f}, or needs "
-        f"more host memory than it may use. {_nearest(work, settings, hardware)} "
-        "`dreamfleet plan` shows the estimate, and a larger --gpu_memory overrules it."
+        f"This job needs about {min(footprint.gpu for footprint in footprints) / GIB:.1f} GiB on each GPU and has "
+        f"{hardware.gpu_memory / GIB:.1f}. {_nearest(work, settings, hardware)} "
+        "If you think the estimate too high, a larger --gpu_memory overrules it."
     )
 
 
@@ -57,7 +62,7 @@ def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layo
     layouts = [
         layout
         for layout in _layouts(work, settings, hardware)
-        if _is_possible(layout, settings, hardware) and _is_allowed(layout, settings)
+        if not _broken_rules(layout, settings) and _is_allowed(layout, settings)
     ]
     return sorted(layouts, key=lambda layout: _cost(layout, work, settings, hardware))
 
@@ -71,9 +76,9 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
     recomputes = [eighths / 8 for eighths in range(9)]
     for stage, recompute, flags in product(range(4), recomputes, product((False, True), repeat=8)):
         offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding, fp8 = flags
-        if (stage < 3 and (keep or node_copy or offload_parameters)) or (graph and (stage or not may_graph)):
+        if (stage < 3 and (keep or node_copy)) or keep + node_copy + offload_parameters > 1:
             continue
-        if node_copy and (keep or offload_parameters or not hardware.node_ranks):
+        if (graph and (stage or not may_graph)) or (node_copy and not hardware.node_ranks):
             continue
         yield Layout.model_construct(
             zero_stage=stage,
@@ -91,35 +96,34 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
         )
 
 
-def _is_possible(layout: Layout, settings: Settings, hardware: Hardware) -> bool:
-    """`_contradiction` puts the same rules into words."""
+def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
     plain, lean = layout.zero_stage == 0, layout.eight_bit_adam or settings.optimizer == "adafactor"
-    rules = (
-        (layout.offload_optimizer, not plain and not lean),
-        (layout.offload_parameters, not layout.keep_gathered),
-        (layout.eight_bit_adam, settings.optimizer == "adamw"),
-        (settings.optimizer == "prodigy", plain),
-        (layout.stochastic_rounding, plain and lean and settings.mixed_precision == "bf16"),
-        (layout.fp8_frozen, plain and settings.method == "lora" and layout.recompute == 1),
-        (layout.fp8_matmul, layout.zero_stage < 3 and not layout.fp8_frozen),
-    )
-    return all(needed for chosen, needed in rules if chosen)
-
-
-def _contradiction(settings: Settings) -> str:
-    reasons = {
-        "offload_optimizer_device": "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3",
-        "use_8bit_adam": "--use_8bit_adam needs --optimizer adamw",
-        "stochastic_rounding": "--stochastic_rounding needs bf16, ZeRO stage 0, and 8-bit AdamW or Adafactor",
-        "fp8_base": "--fp8_base needs a LoRA, ZeRO stage 0 and gradient checkpointing",
-        "fp8_matmul": "--fp8_matmul needs ZeRO stage 0, 1 or 2, and no --fp8_base",
+    rules = {
+        "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3": (
+            layout.offload_optimizer and (plain or lean)
+        ),
+        "offloading the weights needs ZeRO stage 3": layout.offload_parameters and layout.zero_stage < 3,
+        "--use_8bit_adam needs --optimizer adamw": layout.eight_bit_adam and settings.optimizer != "adamw",
+        "Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0": (
+            settings.optimizer == "prodigy" and not plain
+        ),
+        "--stochastic_rounding needs bf16, ZeRO stage 0, and 8-bit AdamW or Adafactor": (
+            layout.stochastic_rounding and not (plain and lean and settings.mixed_precision == "bf16")
+        ),
+        "--fp8_base needs a LoRA, ZeRO stage 0 and gradient checkpointing": (
+            layout.fp8_frozen and not (plain and settings.method == "lora" and layout.recompute == 1)
+        ),
+        "--fp8_matmul needs ZeRO stage 0, 1 or 2, and no --fp8_base": (
+            layout.fp8_matmul and (layout.zero_stage == 3 or layout.fp8_frozen)
+        ),
     }
-    found = [reason for name, reason in reasons.items() if getattr(settings, name) not in (False, "none")]
-    if settings.optimizer == "prodigy":
-        found.append("Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0")
-    if settings.offload_param_device == "cpu":
-        found.append("offloading the weights needs ZeRO stage 3")
-    return f"These settings do not go together: {'; '.join(found)}."
+    return [rule for rule, broken in rules.items() if broken]
+
+
+def _contradiction(work: Workload, settings: Settings, hardware: Hardware) -> str:
+    allowed = (layout for layout in _layouts(work, settings, hardware) if _is_allowed(layout, settings))
+    fewest = min((_broken_rules(layout, settings) for layout in allowed), key=len)
+    return f"These settings do not go together: {'; '.join(fewest)}."
 
 
 def _is_allowed(layout: Layout, settings: Settings) -> bool:
@@ -165,4 +169,6 @@ def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
         more = replace(hardware, ranks=ranks)
         if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more)):
             return f"It would fit on {ranks} such GPUs{'' if work.frozen else ', and may as a LoRA (--rank 16)'}."
+    if work.largest_frozen_encoder * work.bytes_per_value > 0.85 * (hardware.gpu_memory or 0):
+        return "Its largest text encoder must fit on one GPU, so no setting helps."
     return "More such GPUs would not help: lower --train_batch_size or --resolution."

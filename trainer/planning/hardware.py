@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from ..cluster import Placement
 from ..cluster.gpus import visible_gpus
 from ..config import Settings
@@ -23,7 +25,9 @@ class Hardware:
     gpu_memory: float | None = None
     """In bytes. None on a CPU."""
     host_memory: float = float("inf")
-    """For each rank."""
+    """For each rank, by the container's limit."""
+    installed_memory: float = float("inf")
+    """For each rank. It only earns a warning, since some machines grow as they are used."""
     has_bf16: bool = True
     has_fp8: bool = True
     has_fast_links: bool = False
@@ -42,6 +46,7 @@ class Hardware:
             node_ranks,
             gpu_memory=cap or min(gpu.memory for gpu in gpus),
             host_memory=_host_memory() / placement.nproc_per_node,
+            installed_memory=psutil.virtual_memory().total / placement.nproc_per_node,
             has_bf16=all(gpu.capability >= (8, 0) for gpu in gpus),
             has_fp8=all(gpu.capability >= (8, 9) for gpu in gpus),
             has_fast_links=placement.nodes == 1 and bool(NVLINKED.search(gpus[0].name)),
@@ -53,6 +58,5 @@ class Hardware:
 
 
 def _host_memory() -> float:
-    """The container's limit if there is one. A machine's total says too little: some grow as they are used."""
     limits = [Path(path).read_text().strip() for path in MEMORY_LIMITS if os.access(path, os.R_OK)]
     return min((int(limit) for limit in limits if limit.isdigit()), default=float("inf"))

@@ -15,6 +15,7 @@ from ..storage import open_store, work_folders
 from ..storage.catalog import complete_manifests
 from .choice import as_settings, choose_layout
 from .hardware import Hardware
+from .memory import GIB, Footprint
 from .workload import Workload
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,10 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         texts = [*prompts(subjects, settings), *settings.validation_prompt]
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
-    layout = choose_layout(Workload.of(model, settings, sizes), settings, hardware)
+    work = Workload.of(model, settings, sizes)
+    layout = choose_layout(work, settings, hardware)
     _announce_trades(layout, settings)
+    _announce_offloading(layout, work, settings, hardware)
     return Job(
         settings=settings.replace(**as_settings(layout)),
         model=open_model(settings, cache_dir) if weights else model,
@@ -105,6 +108,8 @@ def _check(settings: Settings, model: Model, hardware: Hardware) -> None:
         log.warning("Prodigy multiplies the rate that it finds by --learning_rate, which should be near 1.")
     if settings.lr_warmup_steps and settings.lr_scheduler == "constant":
         log.warning("The constant schedule ignores --lr_warmup_steps. For a warm-up, choose constant_with_warmup.")
+    elif settings.lr_warmup_steps >= settings.max_train_steps and not settings.num_train_epochs:
+        log.warning("--lr_warmup_steps outlasts the run, so the rate never reaches --learning_rate.")
 
 
 def _with_batch(settings: Settings, ranks: int) -> Settings:
@@ -130,3 +135,15 @@ def _announce_trades(layout: Layout, settings: Settings) -> None:
     for name, trade in trades.items():
         if as_settings(layout)[name] and not settings.given(name):
             log.warning("To fit the GPU, %s. This changes the result slightly; --no_%s forbids it.", trade, name)
+
+
+def _announce_offloading(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> None:
+    asked = settings.offload_optimizer_device == "cpu", settings.offload_param_device == "cpu"
+    host = Footprint.of(work, settings, layout, hardware.ranks).host
+    instead = "" if work.frozen else " A LoRA (--rank 16) needs far less."
+    if (layout.offload_optimizer, layout.offload_parameters) != asked:
+        slowly = "To fit the GPU, each rank offloads to %.0f GiB of host memory, and steps are several times slower.%s"
+        log.warning(slowly, host / GIB, instead)
+    if host > hardware.installed_memory:
+        doomed = "Each rank needs %.0f GiB of host memory and this node has %.0f for it, so expect it to be killed.%s"
+        log.warning(doomed, host / GIB, hardware.installed_memory / GIB, instead)

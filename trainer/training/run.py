@@ -54,10 +54,7 @@ def run(job: Job, stop: Flag) -> None:
 def _run(job: Job, crew: Crew, output: Output) -> None:
     settings, world = job.settings, crew.world
     family = family_for(job.model, settings)
-    class_prompts = [subject.class_prompt for subject in job.subjects if subject.class_dir and subject.class_prompt]
-    prompts = Prompts(
-        job, family, crew, [*photos.prompts(job.subjects, settings), *class_prompts, *preview_prompts(job), ""]
-    )
+    prompts = Prompts(job, family, crew, [*photos.prompts(job.subjects, settings), *preview_prompts(job), ""])
 
     crew.check_stop()
     trainee = Trainee(job, family)

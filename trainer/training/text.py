@@ -24,7 +24,8 @@ class Prompts:
         for name in model.text_encoders:
             trains = name in job.trained_text_encoders
             recipe = (model.family, model.fingerprint(name), family.dtype, job.settings.max_sequence_length, trains)
-            cache = Cache(job.cache_dir / "text", name, *recipe)
+            descriptions = map(model.description_digest, (name, tokenizer_of(name)))
+            cache = Cache(job.cache_dir / "text", name, *recipe, *descriptions)
             self._caches.append(cache)
             if missing := cache.missing(wanted, crew):
                 tokenizer = load(model, tokenizer_of(name), family.dtype, device)
