@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.training.oracle import batches_of, stock_pipeline
@@ -115,3 +117,26 @@ def test_an_edited_tokenizer_is_never_stale(settings, miniature, tmp_path):
     config = model / "tokenizer" / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": 4}))
     assert metrics(train(**settings("sd", "after", **job)))[0]["loss"] != before
+
+
+class Groups(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.used = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "c10d":
+            group = next(each for each in args if isinstance(each, torch.ScriptObject))
+            self.used.add(dist.ProcessGroup.unbox(group).group_name)
+        return operator(*args, **kwargs or {})
+
+
+def groups_that_wait_for_the_caches(job):
+    with Groups() as groups:
+        world = batches_of(job)._crew.world
+    return groups.used, world.control.group_name
+
+
+def test_ranks_wait_for_the_caches_outside_the_group_that_times_out(settings):
+    for used, patient in on_ranks(2, groups_that_wait_for_the_caches, job_for(2, **settings())):
+        assert used == {patient}

@@ -27,7 +27,8 @@ def assert_same_weights(output, expected):
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "flux-schnell"])
-def test_zero3_equals_one_plain_process_and_stock_diffusers_reproduces_it(settings, kind, method):
+def test_zero3_equals_one_plain_process_and_stock_diffusers_reproduces_it(settings, monkeypatch, kind, method):
+    monkeypatch.setenv("PATH", "")  # so no compiler and no ninja
     job = STEADY | {"train_text_encoder": kind != "flux2", "max_train_steps": 2, "learning_rate": 1e-2}
     if method == "lora":
         job |= {"rank": 4, "lora_alpha": 16}

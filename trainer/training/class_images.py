@@ -15,10 +15,18 @@ from .crew import Crew
 from .sampling import Sampler
 
 
-def with_class_images(subject: Subject, job: Job, crew: Crew, sampler: Sampler) -> Subject:
-    """The subject with as many class images as it should have, the same ones on every node. Collective."""
+def with_class_images(job: Job, crew: Crew, sampler: Sampler) -> tuple[Subject, ...]:
+    """The subjects with as many class images as they should have, the same ones on every node. Collective."""
+    folders: dict[str | None, tuple[Photo, ...]] = {}  # subjects of one class may share theirs
+    for subject in job.subjects:
+        if subject.class_dir not in folders:
+            folders[subject.class_dir] = _completed(subject, job, crew, sampler)
+    return tuple(subject.model_copy(update={"class_photos": folders[subject.class_dir]}) for subject in job.subjects)
+
+
+def _completed(subject: Subject, job: Job, crew: Crew, sampler: Sampler) -> tuple[Photo, ...]:
     if subject.class_dir is None or subject.class_prompt is None:
-        return subject
+        return ()
     # A node with a disk of its own may have lost some. They are made again, from the same seeds.
     everywhere = set.intersection(*crew.world.gather({photo.digest for photo in subject.class_photos}))
     photos = [photo for photo in subject.class_photos if photo.digest in everywhere]
@@ -28,7 +36,7 @@ def with_class_images(subject: Subject, job: Job, crew: Crew, sampler: Sampler) 
         fresh = list(islice((seed for seed in seeds if _name(seed) not in taken), missing))
         photos += _generate(subject.class_prompt, fresh, subject.class_dir, job, crew, sampler)
     # In an order that a later attempt, which finds them all in the folder, arrives at too.
-    return subject.model_copy(update={"class_photos": tuple(sorted(photos, key=lambda photo: photo.digest))})
+    return tuple(sorted(photos, key=lambda photo: photo.digest))
 
 
 def _generate(prompt: str, seeds: list[int], location: str, job: Job, crew: Crew, sampler: Sampler) -> list[Photo]:

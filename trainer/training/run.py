@@ -61,7 +61,7 @@ def _run(job: Job, crew: Crew, output: Output) -> None:
     log.info("%s", headline(job))
     engine = load_engine(job, world, trainee)
     sampler = Sampler(job, crew, trainee, prompts)
-    subjects = tuple(with_class_images(subject, job, crew, sampler) for subject in job.subjects)
+    subjects = with_class_images(job, crew, sampler)
     if job.model.lora:  # only now, so that it has no part in the class images
         engine.load(StartingWeights(job, engine.shapes(), with_lora=True), frozen=False)
 
