@@ -21,7 +21,14 @@ def flags(settings):
 
 def test_the_demo_trains_under_zero3_with_no_compiler_or_ninja(tmp_path):
     output = tmp_path / "demo-output"
-    command = [sys.executable, ENTRYPOINT, "demo", "--max_train_steps=3", "--num_inference_steps=2"]
+    command = [
+        sys.executable,
+        ENTRYPOINT,
+        "demo",
+        "--max_train_steps=3",
+        "--lr_warmup_steps=1",
+        "--num_inference_steps=2",
+    ]
     bare = os.environ | {"PATH": str(tmp_path / "nothing"), "DREAMFLEET_WORK_DIR": str(tmp_path / "work")}
     done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -31,7 +31,7 @@ def test_adafactor_keeps_its_factoring_at_every_stage(settings):
 
 
 def test_prodigy_follows_its_package_through_a_restart(settings):
-    job = settings(**BOTH, optimizer="Prodigy", learning_rate=1.0, text_encoder_lr=1.0, adam_epsilon=1e-4)
+    job = settings(**BOTH, optimizer="prodigy", learning_rate=1.0, text_encoder_lr=1.0, adam_epsilon=1e-4)
     reference = partial(prodigyopt.Prodigy, eps=1e-4, weight_decay=0.1, use_bias_correction=True, safeguard_warmup=True)
     expected, _ = on_ranks(1, textbook_run, job_for(**job), reference)[0]
     train(**job, stop_at=2)
