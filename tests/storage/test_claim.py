@@ -145,6 +145,12 @@ def test_an_output_that_cannot_be_written_is_bad_input(bucket, toy_job, tmp_path
                 storage.claim(toy_job(output_dir=location), leader, threading.Event()).__enter__()
 
 
+def test_the_probe_of_a_killed_launcher_is_removed(store, toy_job):
+    store.write(".dreamfleet/probe-0123456789abcdef", b"")
+    finish(toy_job(output_dir=store.url()))
+    assert [key for key in store.list() if "probe" in key] == []
+
+
 def test_a_newcomer_waits_out_a_lease_that_is_not_renewed(store, toy_job, clock):
     hold_elsewhere(store, renewed_at=0)  # their clock is not to be trusted
     with claim(toy_job(output_dir=store.url())):

@@ -12,6 +12,7 @@ from ..errors import BadInput, Failure
 from ..job import Job
 from ..photos import Subject
 from ..storage import Store, open_store
+from ..storage.claim import PROBE
 from .fleet import Fleet
 
 LIBRARIES = ("torch", "deepspeed", "diffusers", "transformers")
@@ -24,7 +25,6 @@ LOCATIONS = {
     "output_dir",
     "work_dir",
 }
-PROBE = ".dreamfleet/probe"
 PROBE_SECONDS = 10
 
 
@@ -58,7 +58,7 @@ def check_shared_output(fleet: Fleet, location: str) -> None:
     finally:
         if fleet.is_leader:
             with contextlib.suppress(Failure):
-                fleet.see_through(lambda: store.delete(store.list(PROBE)))
+                fleet.see_through(lambda: store.delete([key]))
 
 
 def _appears(store: Store, key: str) -> bool:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WRITE_CHECK = ".dreamfleet/write-check"
+PROBE = ".dreamfleet/probe"
+"""How the names begin by which nodes learn that they share the output."""
 TAKEN_OVER = "Another job took over {} while this one could not renew its lease, so this one stops writing."
 
 
@@ -60,6 +62,7 @@ def claim(job: "Job", leader: bool, stop: Flag) -> Iterator[Claim]:
     try:
         _check_write_access(store)
         store.sweep()
+        store.delete(store.list(PROBE))  # of a launcher that was killed
         if is_remote(job.settings.output_dir) and (previous is None or previous.run != record.run):
             shutil.rmtree(output_folder(job), ignore_errors=True)
         _check_space(job, record.step)
