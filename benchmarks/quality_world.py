@@ -14,8 +14,7 @@ import torch
 from PIL import Image
 from transformers import T5Tokenizer
 
-from trainer.demo.model import transparent_vae
-from trainer.miniatures import pipelines
+from trainer.demo.model import pixel_flux
 from trainer.reporting.console import progress
 
 SIDE, TOKENS = 12, 8
@@ -116,20 +115,11 @@ def _captions(scene: Scene) -> list[str]:
 
 
 def _untrained() -> Any:
-    components = pipelines.flux(dev=False).components
+    components = pixel_flux()
     words = sorted({"a", "toy", "sks", *COLOURS, *" ".join(PLACES).split()})
     vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((f"▁{word}", -1.0) for word in words)]
     components["tokenizer_2"] = T5Tokenizer(vocab=vocabulary, extra_ids=0, model_max_length=TOKENS)
     components["text_encoder_2"].eval()
     # A random CLIP would only blur the prompt, so its pooled vector is zero and T5's words say everything.
     torch.nn.init.zeros_(dict(components["text_encoder"].named_parameters())["final_layer_norm.weight"])
-    components["vae"] = transparent_vae()
-    components["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    components["transformer"] = diffusers.FluxTransformer2DModel.from_config(
-        components["transformer"].config,
-        in_channels=4 * 3,
-        num_layers=1,
-        num_single_layers=2,
-        num_attention_heads=4,
-    )
     return diffusers.FluxPipeline(**components)

@@ -15,20 +15,25 @@ def write_base(folder: Path) -> Path:
     """Always the same weights, so that an interrupted demo resumes."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        components = pipelines.flux(dev=False).components
-        components["vae"] = transparent_vae()
-        components["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-        components["transformer"] = diffusers.FluxTransformer2DModel.from_config(
-            components["transformer"].config,
-            in_channels=4 * 3,
-            num_layers=1,
-            num_single_layers=2,
-            num_attention_heads=4,
-            attention_head_dim=32,
-            axes_dims_rope=(4, 14, 14),
-        )
+        components = pixel_flux(attention_head_dim=32, axes_dims_rope=(4, 14, 14))
     diffusers.FluxPipeline(**components).save_pretrained(folder)
     return folder
+
+
+def pixel_flux(**transformer: Any) -> dict[str, Any]:
+    """The components of an untrained Flux of three blocks whose latents are pixels. `transformer` amends its config."""
+    components = pipelines.flux(dev=False).components
+    components["vae"] = transparent_vae()
+    components["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    components["transformer"] = diffusers.FluxTransformer2DModel.from_config(
+        components["transformer"].config,
+        in_channels=4 * 3,
+        num_layers=1,
+        num_single_layers=2,
+        num_attention_heads=4,
+        **transformer,
+    )
+    return components
 
 
 @torch.no_grad()
