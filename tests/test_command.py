@@ -39,7 +39,9 @@ def test_the_demo_trains_under_zero3_with_no_compiler_or_ninja(tmp_path):
 
 
 def test_plan_has_the_promised_keys(settings, capsys):
-    assert cli.main(["plan", "--json", *flags(settings(zero_stage=3, nproc_per_node=2))]) == 0
+    job = flags(settings(zero_stage=3, nproc_per_node=2))
+    capsys.readouterr()  # building the first miniature imports DeepSpeed, which prints a line
+    assert cli.main(["plan", "--json", *job]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan.keys() >= {"scheduler", "hosts", "node_rank", "master_addr", "master_port", "settings", "memory"}
     assert (plan["nproc_per_node"], plan["world_size"], plan["hostfile"].split()[1]) == (2, 2, "slots=2")
