@@ -17,7 +17,7 @@ from ...planning.memory import UPDATE_PIECES
 from ..kernels import can_compile
 from ..packs import ALIGNMENT, Partition, round_up
 from ..state import Shard
-from .piecewise import PiecewiseRule, Update, store
+from .piecewise import DITHER, PiecewiseRule, Update, dither, store
 
 TINY = 1e-37
 
@@ -39,7 +39,8 @@ class AdamW8bit(PiecewiseRule):
     def __init__(self, job: Job, groups: list[dict[str, Any]], device: torch.device) -> None:
         super().__init__(job, groups, device)
         fused = device.type == "cuda" and job.settings.compile != "off" and can_compile(device)
-        self._update = torch.compile(_update, dynamic=True) if fused else _update
+        # Left to itself, the compiler would draw a row's and a column's random number anew for every element.
+        self._update = torch.compile(_update, dynamic=True, options={"fallback_random": True}) if fused else _update
 
     def allocate(self, masters: list[Partition]) -> None:
         super().allocate(masters)
@@ -97,4 +98,4 @@ def _update(
 
 
 def _round(values: Tensor) -> Tensor:
-    return (values + torch.rand_like(values)).floor()
+    return (values + dither(values) / DITHER).floor()

@@ -13,6 +13,9 @@ from ..packs import Partition
 from ..state import Scalars
 from .rule import Rule
 
+DITHER = 1 << 16
+"""The steps of fp32 within one of bf16."""
+
 
 @dataclass(frozen=True)
 class Update:
@@ -79,6 +82,18 @@ class PiecewiseRule(Rule):
 def store(weights: Tensor, values: Tensor) -> None:
     """Write fp32 values. Into bf16 they round up with the probability that keeps their expected value."""
     if weights.dtype == torch.bfloat16:
-        bits = values.view(torch.int32)
-        values = ((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32)
+        values = ((values.view(torch.int32) + dither(values)) & -DITHER).view(torch.float32)
     weights.copy_(values)
+
+
+def dither(like: Tensor) -> Tensor:
+    """Random integers below `DITHER`, from one draw for each row and one for each column.
+
+    Each is uniform and any two are independent, so rounding by them has the mean and the variance that it would have
+    with a draw for every element. That many draws would cost more than all the rest of an update.
+    """
+    rows, columns = (
+        torch.randint(DITHER, shape, dtype=torch.int32, device=like.device)
+        for shape in ((*like.shape[:-1], 1), like.shape[-1:])
+    )
+    return rows ^ columns
