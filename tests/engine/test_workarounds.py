@@ -1,6 +1,7 @@
 """Each way around a library, with a test that fails without it."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from trainer.engine import kernels
 from trainer.engine.build import build_engine
 from trainer.export.weights import BaseWeights
 from trainer.families import family_for
+from trainer.training.run import load_engine
 from trainer.training.trainee import Trainee
 
 
@@ -87,3 +89,17 @@ def test_training_goes_on_uncompiled_where_torch_cannot_compile(settings):
     eager = metrics(train(**settings(name="eager")))
     fallen_back = metrics(train(**settings(compile="on"), before=hide_the_compiler))
     assert [row["loss"] for row in fallen_back] == [row["loss"] for row in eager]
+
+
+def graphs_compiled(job):
+    graphs, compile_function = [], torch.compile
+    torch.compile = partial(compile_function, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    batches, trainee = batches_of(job), Trainee(job, family_for(job.model, job.settings))
+    engine = load_engine(job, batches._crew.world, trainee)
+    graphs.clear()
+    engine.step(1, batches.at(0), {job.model.denoiser: 0.0})
+    return len(graphs)
+
+
+def test_the_first_block_of_a_kind_needs_no_graph_of_its_own(settings):
+    assert on_ranks(1, graphs_compiled, job_for(**settings(rank=4, compile="on"))) == [2]

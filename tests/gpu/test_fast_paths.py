@@ -29,6 +29,7 @@ def losses(output):
         ("sd3", {"compile": "auto", "layout": {"cuda_graph": True}, "rank": 4}),
         ("flux2", {"compile": "auto", "layout": {"cuda_graph": True}}),
         ("flux", {"compile": "on", "layout": {"cuda_graph": True, "recompute": 0.5}, "rank": 4}),
+        ("sd3", {"compile": "on", "layout": {"cuda_graph": True}, "rank": 4}),
         ("flux", {"compile": "on", "zero_stage": 3, "layout": {"keep_gathered": False, "recompute": 0.5}}),
         ("sd", {"zero_stage": 1}),
         ("sd", {"zero_stage": 2, "offload_optimizer_device": "cpu", "train_text_encoder": True}),

@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,8 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from .units import Unit
 
 log = logging.getLogger(__name__)
+
+Forward = Callable[..., Any]
 
 _attention = F.scaled_dot_product_attention
 
@@ -65,13 +66,31 @@ def can_compile(device: torch.device) -> bool:
 
 
 def compile_blocks(blocks: Sequence[Unit]) -> None:
-    """Blocks of one kind share one compiled graph, so sixty compile in the time of two.
-
-    The first of a kind stays as it is. Its inputs have other strides or need no gradient, and a graph of its own would
-    take longer to compile than it could save.
-    """
-    seen: Counter[type] = Counter()
+    """Blocks of one kind share one compiled graph, so sixty compile in the time of two, if their inputs are alike."""
     for unit in blocks:
-        if seen[unit.kind]:
-            unit.training_forward = torch.compile(unit.plain_forward, dynamic=False)
-        seen[unit.kind] += 1
+        unit.training_forward = torch.compile(_with_separate_outputs(unit.plain_forward), dynamic=False)
+    blocks[0].training_forward = _with_inputs_as_from_a_block(blocks[0].training_forward)
+
+
+def _with_separate_outputs(forward: Forward) -> Forward:
+    """Text and picture may be slices of one tensor, whose gradient autograd would put together outside the graph."""
+
+    def separated(*args: Any, **kwargs: Any) -> Any:
+        outputs = forward(*args, **kwargs)
+        if type(outputs) is not tuple:
+            return outputs
+        return tuple(None if each is None else each.clone(memory_format=torch.contiguous_format) for each in outputs)
+
+    return separated
+
+
+def _with_inputs_as_from_a_block(forward: Forward) -> Forward:
+    """Under a LoRA nothing needs their gradient, but computing it takes less time than compiling another graph."""
+
+    def first(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs.keys() & {"hidden_states", "encoder_hidden_states"}:
+            tokens = kwargs[name].contiguous()
+            kwargs[name] = tokens if tokens.requires_grad else tokens.detach().requires_grad_()
+        return forward(*args, **kwargs)
+
+    return first

@@ -49,7 +49,6 @@ class Unit(nn.Module):
     def __init__(self, component: str, block: nn.Module, sockets: Sequence[Socket], storage: Storage) -> None:
         super().__init__()
         self.component = component
-        self.kind = type(block)
         self.recompute = False
         self.draws_random_numbers = any(isinstance(m, nn.Dropout) and m.p for m in block.modules())
         self.regathered = False
