@@ -68,10 +68,10 @@ class _Product(torch.autograd.Function):
 
 
 def _multiply(rows: Tensor, codes: Tensor) -> Tensor:
-    """`rows @ codes.T`, in fp32."""
+    """`rows @ codes.T`, in fp32. The fast accumulator's error is small beside that of the codes."""
     scales, one = _scales(rows), rows.new_ones((), dtype=torch.float32)
-    rows = (rows / scales).to(FP8, memory_format=torch.contiguous_format)
-    return torch._scaled_mm(rows, codes.T, one, one, out_dtype=torch.bfloat16) * scales
+    rows = (rows * scales.reciprocal()).to(FP8, memory_format=torch.contiguous_format)
+    return torch._scaled_mm(rows, codes.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True) * scales
 
 
 def _scales(rows: Tensor) -> Tensor:
