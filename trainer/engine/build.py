@@ -30,6 +30,11 @@ def build_engine(
     storage = Storage(world.device, dtype, frozen_dtype, world.size)
     name = job.model.denoiser
     fp8_layers = use_fp8_products(name, components[name], blocks, world.device) if layout.fp8_matmul else []
+    compiles = layout.compile and can_compile(world.device)
+    if compiles and world.device.type == "cuda":
+        from .fused_flux import fuse_flux  # only now is Triton known to be there
+
+        fuse_flux(components[name])
     assemble = partial(Assembly, components, blocks, losses, storage)
     engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())
     engine.fp8_layers = fp8_layers
@@ -37,6 +42,6 @@ def build_engine(
     denoiser = [unit for unit in engine.assembly.blocks if unit.component == name]
     for index, unit in enumerate(denoiser):  # evenly spread, so that large and small blocks get their share
         unit.recompute = math.ceil(layout.recompute * (index + 1)) > math.ceil(layout.recompute * index)
-    if layout.compile and can_compile(world.device):
+    if compiles:
         compile_blocks(denoiser)
     return engine

@@ -1,0 +1,67 @@
+"""Our Flux blocks against diffusers' own. Without a GPU, Triton's interpreter runs the kernels."""
+
+from types import SimpleNamespace
+
+import diffusers
+import peft
+import pytest
+import torch
+
+from tests.harness import on_ranks
+from trainer.engine.fp8 import use_fp8_products
+from trainer.engine.units import logical_name
+
+ADAPTED = ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]
+LORAS = {
+    "full": None,
+    "lora": {"target_modules": ADAPTED, "lora_alpha": 12, "rank_pattern": {"to_k": 2}},
+    "fp8": {"target_modules": ADAPTED},
+    "dropout": {"target_modules": ADAPTED, "lora_dropout": 0.5},
+    "some layers": {"target_modules": ["to_q", "to_v", "proj_out"]},
+}
+
+
+def flux_for(case):
+    """Three heads, so that the kernels' tile has a row to spare."""
+    sizes = {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "joint_attention_dim": 8}
+    flux = diffusers.FluxTransformer2DModel(1, 8, 8, 1, 1, num_attention_heads=3, pooled_projection_dim=8, **sizes)
+    for name, parameter in flux.named_parameters():
+        if ".attn.norm_" in name:
+            parameter.detach().uniform_(0.5, 2)
+    if LORAS[case]:
+        peft.inject_adapter_in_model(peft.LoraConfig(r=4, init_lora_weights=False, **LORAS[case]), flux)
+    if case == "fp8":
+        weights = {logical_name("flux", name): weight.flatten() for name, weight in flux.named_parameters()}
+        for layer in use_fp8_products("flux", flux, ["FluxSingleTransformerBlock"], torch.device("cpu")):
+            layer.load(SimpleNamespace(read=lambda name, start, stop: weights[name][start:stop]))
+    return flux
+
+
+def stock_and_fused(case):
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpretedFunction
+
+    tl.sum = InterpretedFunction(tl.sum.fn)  # it was imported before the variable was set
+    tl.standard._pick_sum_dtype = tl.standard._pick_sum_dtype.fn
+    from trainer.engine.fused_flux import fuse_flux
+
+    def passes():
+        torch.manual_seed(1)
+        picture, text, pooled = torch.randn(2, 3, 8, requires_grad=True), torch.randn(2, 2, 8), torch.randn(2, 8)
+        output = flux(picture, text, pooled, torch.rand(2), 9 * torch.rand(3, 3), 9 * torch.rand(2, 3)).sample
+        trained = [parameter for parameter in flux.parameters() if parameter.requires_grad]
+        return output.detach(), *torch.autograd.grad(output.sin().sum(), [picture, *trained])
+
+    torch.manual_seed(0)
+    flux = flux_for(case)
+    stock = passes()
+    fuse_flux(flux)
+    return stock, passes(), {type(each).__module__ for each in flux.attn_processors.values()}
+
+
+@pytest.mark.parametrize("case", LORAS)
+def test_fused_blocks_have_the_output_and_gradients_of_the_stock_ones(monkeypatch, case):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    ((stock, fused, processors),) = on_ranks(1, stock_and_fused, case)
+    assert processors == {"trainer.engine.fused_flux"}
+    torch.testing.assert_close(fused, stock, rtol=1e-4, atol=1e-4 if case == "fp8" else 1e-5)

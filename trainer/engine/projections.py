@@ -1,0 +1,65 @@
+"""Several adapted layers that read the same tokens, as attention's query, key and value do.
+
+A LoRA's products are all memory traffic. Taken together, these layers read their input once for all their A matrices,
+and each product is added to the one before as it is written, with no pass of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import Linear as Adapted
+from torch import Tensor, nn
+
+ADAPTER = "default"
+
+
+def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    """`[layer(tokens) for layer in layers]`."""
+    if not all(isinstance(layer, Adapted) and type(layer.lora_dropout[ADAPTER]) is nn.Identity for layer in layers):
+        return [layer(tokens) for layer in layers]
+    down = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers])
+    ups = [layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER] for layer in layers]
+    bases = [layer.base_layer for layer in layers]
+    if all(type(base) is nn.Linear for base in bases):
+        frozen = [base.weight for base in bases] + [base.bias for base in bases]
+        outputs = _Projections.apply(tokens.flatten(0, -2), down, *ups, *frozen)
+        return [output.unflatten(0, tokens.shape[:-1]) for output in outputs]
+    lows = F.linear(tokens, down).split([up.shape[1] for up in ups], dim=-1)
+    return [base(tokens) + F.linear(low, up) for base, low, up in zip(bases, lows, ups, strict=True)]
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, down: Tensor, *layers: Tensor) -> tuple[Tensor, ...]:
+        """`layers` are all the B matrices, then the frozen weights, then their biases."""
+        count = len(layers) // 3
+        ups, weights, biases = layers[:count], layers[count : 2 * count], layers[2 * count :]
+        lows = (tokens @ down.T).split([up.shape[1] for up in ups], dim=1)
+        ctx.save_for_backward(tokens, down, *ups, *weights, *lows)
+        parts = zip(weights, biases, lows, ups, strict=True)
+        return tuple(_sum_of_products([tokens, low], [weight.T, up.T], bias) for weight, bias, low, up in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        count, (tokens, down, *saved) = len(gradients), ctx.saved_tensors
+        ups, weights, lows = saved[:count], saved[count : 2 * count], saved[2 * count :]
+        of_lows = torch.cat([gradient @ up for gradient, up in zip(gradients, ups, strict=True)], dim=1)
+        of_ups = [gradient.T @ low for gradient, low in zip(gradients, lows, strict=True)]
+        of_tokens = _sum_of_products([*gradients, of_lows], [*weights, down], None)
+        return of_tokens, of_lows.T @ tokens, *of_ups, *[None] * (2 * count)
+
+
+@torch.library.custom_op("dreamfleet::sum_of_products", mutates_args=())
+def _sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
+    """Opaque to the compiler, which would write each product out and add them up afterwards."""
+    total = F.linear(lefts[0], rights[0].T, bias)
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total.addmm_(left, right)
+    return total
+
+
+@_sum_of_products.register_fake
+def _(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
+    return lefts[0].new_empty(len(lefts[0]), rights[0].shape[1])
