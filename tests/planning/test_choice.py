@@ -17,7 +17,7 @@ from trainer.errors import BadInput
 from trainer.job import Layout
 from trainer.planning import prepare, summary
 from trainer.planning.hardware import Hardware
-from trainer.planning.memory import GIB, RUNTIME
+from trainer.planning.memory import GIB, RUNTIME, outside_torch
 
 MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
 FLUX_WEIGHTS = 2 * 11_901_408_320
@@ -45,9 +45,11 @@ def test_predicted_memory_is_at_most_a_tenth_above_what_was_measured(plan, tmp_p
     case, result = CASES[name], MEASURED[name]
     prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
     job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
-    predicted = summary.memory(job.model_copy(update={"layout": Layout(**result["layout"])}))["gpu_gib"]
+    layout = Layout(**result["layout"])
+    predicted = summary.memory(job.model_copy(update={"layout": layout}))["gpu_gib"]
     # DeepSpeed's streams leave torch's allocator holding whatever it may, so there the driver's figure is the cap.
-    needed = result["allocated_gpu_gib"] + RUNTIME / GIB if "zero_stage" in result["layout"] else result["peak_gpu_gib"]
+    outside = outside_torch(layout, 1) if case.ranks == 1 else RUNTIME  # pretended ranks have no NCCL
+    needed = result["allocated_gpu_gib"] + outside / GIB if layout.zero_stage else result["peak_gpu_gib"]
     assert needed <= predicted <= 1.1 * needed
 
 

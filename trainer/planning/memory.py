@@ -10,9 +10,11 @@ from .workload import Workload
 
 GIB = 2**30
 RUNTIME = 0.75 * GIB
-"""The CUDA context and the libraries' kernels, which lie outside torch's allocator."""
+"""The CUDA context and the libraries' kernels."""
 COLLECTIVES = 1.0 * GIB
 """NCCL's buffers."""
+LONE_COMMUNICATOR = 0.625 * GIB
+"""What NCCL takes with nobody to talk to, as under DeepSpeed on one GPU."""
 WORKSPACE = 0.25 * GIB
 HOST_RUNTIME = 4 * GIB
 VAE_VALUES_PER_PIXEL = 1300
@@ -69,7 +71,7 @@ class Footprint:
             host, weights = host + weights, 0
 
         working = _working(work, settings, layout, share)
-        fixed = RUNTIME + WORKSPACE + COLLECTIVES * (ranks > 1)
+        fixed = outside_torch(layout, ranks) + WORKSPACE
         peak = max(weights + optimizer + working, work.largest_frozen_encoder * value)
         return cls(
             weights=weights,
@@ -79,6 +81,11 @@ class Footprint:
             host=host,
             checkpoint=trained * stored,
         )
+
+
+def outside_torch(layout: Layout, ranks: int) -> float:
+    """The GPU memory that torch's allocator neither holds nor counts."""
+    return RUNTIME + (COLLECTIVES if ranks > 1 else LONE_COMMUNICATOR if layout.zero_stage else 0)
 
 
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
@@ -95,9 +102,10 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     if layout.eight_bit_adam:
         update = TUNING + 16 * work.trained * share / UPDATE_PIECES
     elif settings.optimizer == "adafactor":
-        update = 4 * block
+        update = 6 * block
     if layout.zero_stage == 3:
-        passes += (work.trained + work.frozen) * value if layout.keep_gathered else 3 * block
+        if share < 1 or layout.offload_parameters:  # a single rank's shard is the weight itself
+            passes += (work.trained + work.frozen) * value if layout.keep_gathered else 3 * block
         passes += 4 * block * (not work.frozen)  # gradients on their way to their owners
         update += min(work.trained * share, OPTIMIZER_PIECE + work.largest_block * share) * (4 + value)
     elif layout.zero_stage:

@@ -9,16 +9,21 @@ import torch
 from ..errors import BadInput
 from ..job import Job
 from ..planning.choice import advice_after_running_out
-from ..planning.memory import GIB, RUNTIME
+from ..planning.memory import GIB, outside_torch
+
+ALLOCATOR = "expandable_segments:True"  # so that fragments waste nothing
+if torch.__version__ >= "2.14":
+    ALLOCATOR += ",pinned_max_round_threshold_mb:64"  # or each offloaded block is rounded up to a power of two
 
 
 @contextmanager
 def gpu_budget(job: Job, device: torch.device) -> Iterator[None]:
     if device.type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        torch.cuda.memory._set_allocator_settings("expandable_segments:True")  # so that fragments waste nothing
+        torch.cuda.memory._set_allocator_settings(ALLOCATOR)
     if device.type == "cuda" and job.settings.gpu_memory:
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (job.settings.gpu_memory * GIB - RUNTIME) / total))
+        allowed = job.settings.gpu_memory * GIB - outside_torch(job.layout, job.world_size)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
     try:
         yield
     except torch.OutOfMemoryError as error:
