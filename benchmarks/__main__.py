@@ -44,6 +44,8 @@ class Bench:
             if "error" not in result:
                 check = self._measure("export", "ours.check_export", settings)
                 result |= {key: value for key, value in check.items() if not key.startswith(("wall", "peak"))}
+            if self.options.profile:
+                self._measure("profile", "ours.steps", settings | {"output_dir": str(self.folder / "again")}, 1, True)
         else:
             result = self._measure("ours", "ours.steps", settings, case.ranks, self.options.profile)
         if "error" not in result and case.teraflop:
@@ -139,7 +141,7 @@ def main() -> int:
     parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
     parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
-    parser.add_argument("--profile", action="store_true", help="log one step's kernels, where the job is not whole")
+    parser.add_argument("--profile", action="store_true", help="log one step's kernels")
     parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
     options = parser.parse_args()
     options.logs = options.logs or options.scratch / "logs"

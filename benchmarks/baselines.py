@@ -36,7 +36,7 @@ def script(path: Path, flags: list[str], steps: int, to_the_end: bool) -> dict[s
             raise _Enough
 
     accelerate.Accelerator.log = timed_log
-    if "flux" in path.name:
+    if path.stem.endswith("flux"):
         torch.backends.cuda.enable_cudnn_sdp(False)  # with it the script crashes on Hopper
     sys.argv = [str(path), *flags, "--max_train_steps", str(steps)]
     with contextlib.suppress(_Enough):
