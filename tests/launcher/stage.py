@@ -100,7 +100,7 @@ class Stage(Puppets):
 
     def close(self):
         self.reservation.close()
-        (self.folder / "over").touch()  # for the puppets' children, which a killed launcher cannot end
+        (self.folder / "over").touch()  # for the puppets' children, in case they were left behind
         for launcher in self.launchers:
             launcher.kill()
             launcher.wait()

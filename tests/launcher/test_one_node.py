@@ -66,12 +66,14 @@ def test_a_killed_worker_points_at_memory(stage):
     assert "Rank 1 was killed by SIGKILL" in launcher.ends_with(1).last_line and "memory" in launcher.last_line
 
 
-def test_no_worker_outlives_a_killed_launcher(stage):
+def test_no_worker_or_child_of_one_outlives_a_killed_launcher(stage):
     launcher = stage.start(nproc_per_node=2)
     workers = stage.running(2)
+    family = [process.pid for process in psutil.Process(launcher.pid).children(recursive=True)]
+    assert all(worker["pid"] in family and worker["child"] in family for worker in workers)
     os.kill(workers[1]["pid"], signal.SIGSTOP)
     launcher.kill()
-    wait_until(lambda: all(is_gone(worker["pid"]) for worker in workers))
+    wait_until(lambda: all(map(is_gone, family)))
     assert launcher.wait() == -signal.SIGKILL
 
 

@@ -1,4 +1,4 @@
-"""A worker's side of being watched: it beats, reports how it ended, and does not outlive its launcher."""
+"""A worker's side of being watched: it beats, reports how it ended, and dies with its launcher, children and all."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -19,6 +20,8 @@ from .signals import StopFlag, stop_on_signals
 
 DESCRIPTOR = "_DREAMFLEET_LIFELINE"
 PR_SET_PDEATHSIG = 1
+UNDERTAKER = "trap '' HUP INT TERM USR1; while read -r beat; do :; done; kill -KILL 0"
+"""Kills the process group once the launcher has hung up. The worker cannot: it dies in the same instant."""
 
 
 def serve(work: Callable[[StopFlag], object]) -> NoReturn:
@@ -27,6 +30,7 @@ def serve(work: Callable[[StopFlag], object]) -> NoReturn:
     launcher.set_inheritable(False)
     if sys.platform == "linux":  # this holds even when the worker is too frozen to notice
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    _undertaker = subprocess.Popen(UNDERTAKER, shell=True, stdin=launcher.fileno())
     faulthandler.enable()
     sending = threading.Lock()
     threading.Thread(target=_beat, args=(launcher, sending), daemon=True).start()
