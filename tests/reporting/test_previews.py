@@ -45,7 +45,8 @@ def test_the_best_step_is_saved_and_is_still_spared_after_a_restart_under_zero_3
     job |= {"dino_model": scoring_models["dino_model"], "clip_model": "none", "before": second_preview_is_best}
     job["class_prompt"] = "a toy"  # without prior preservation, where drift is likeliest
     train(stop_at=4, **job)  # saved, but stopped before that step's preview
-    output = train(ranks=2, zero_stage=3, **job)
+    train(ranks=2, zero_stage=3, **job)
+    output = train(export_dtype="bf16", **job)  # with no step left, as after a kill during the export
 
     previews = previews_of(output)
     assert [each["step"] for each in previews] == [0, 2, 4, 5]

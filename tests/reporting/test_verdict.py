@@ -14,7 +14,7 @@ def scored(subject, prompt=0.3, variety=0.3, **more):
 
 def test_the_best_likeness_wins_unless_it_comes_of_overfitting():
     verdict = judge(run(scored(0.3), scored(0.6), scored(0.7, 0.26, 0.11), scored(0.8, 0.25), scored(0.9, 0.3, 0.09)))
-    assert verdict.recommended == 200
+    assert (verdict.recommended, verdict.ranking) == (200, [200, 100])
     assert list(verdict.overfitted) == [300, 400]
     assert "follow their prompts less" in verdict.overfitted[300][0]
     assert "all alike" in verdict.overfitted[400][0]

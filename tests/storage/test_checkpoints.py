@@ -73,6 +73,32 @@ def test_the_limit_spares_the_recommended_checkpoint(toy_job, tmp_path, limit, l
     assert toy.steps_in(open_store(tmp_path / "output")) == left
 
 
+def _find_a_better_step_during_an_upload(job, found):
+    engine, checkpoints, _ = toy.begin(job)
+    checkpoints.keep(1)
+    toy.save(engine, checkpoints, 1)
+    (checkpoints.output.folder / "samples").mkdir()
+    (checkpoints.output.folder / "samples/previews.jsonl").write_text("why 1 is spared")
+    toy.save(engine, checkpoints, 2)
+    checkpoints.keep(3)
+    found.touch()
+    checkpoints.wait()
+
+
+def test_the_best_checkpoint_and_its_scores_stay_until_a_better_one_is_stored(bucket, toy_job, tmp_path):
+    store, found = open_store(bucket.url()), tmp_path / "found"
+    bucket.proxy.fault = lambda request: wait_until(found.exists) if request.puts("checkpoint-2/") else None
+    on_ranks(1, _find_a_better_step_during_an_upload, toy_job(output_dir=store.url(), checkpoints_total_limit=1), found)
+    assert toy.steps_in(store) == [1, 2]
+    assert store.read("samples/previews.jsonl") == b"why 1 is spared"
+
+
+def test_a_run_with_no_step_left_still_prunes(toy_job, tmp_path):
+    toy.run(toy_job(), 1, 2)
+    toy.run(toy_job(max_train_steps=2, checkpoints_total_limit=1))
+    assert toy.steps_in(open_store(tmp_path / "output")) == [2]
+
+
 DAMAGE = {
     "flipped": lambda store, key: toy.flip_byte(store, key, 50_000),
     "cut": lambda store, key: store.write(key, store.read(key)[:-1]),

@@ -165,7 +165,7 @@ class Checkpoints:
         threading.Thread(target=self._deliver, args=arguments, name="checkpoint", daemon=True).start()
 
     def wait(self) -> None:
-        """Until the last save is complete. Collective."""
+        """Until the last save is complete, and the older ones are pruned. Collective."""
         try:
             self._settle()
         except GaveUp as error:
@@ -173,10 +173,11 @@ class Checkpoints:
                 f"The last checkpoint could not be uploaded. {error} The earlier ones are intact, and so is this one "
                 f"in {self.output.folder}. Run the same command again on the same disks to upload it and go on."
             ) from None
+        self._delivery.finish_pruning()
 
-    def keep(self, step: int) -> None:
-        """Spare that checkpoint from pruning, in place of the one that was spared so far."""
-        self._delivery.favourite = step
+    def keep(self, *steps: int) -> None:
+        """Spare the first of `steps` that is stored from pruning. Until one is, the one spared so far stays."""
+        self._delivery.favourites = list(dict.fromkeys([*steps, *self._delivery.favourites]))
 
     def timings(self) -> dict[str, float]:
         """Of what has finished since the last call."""

@@ -12,7 +12,7 @@ from ..storage.catalog import Saved, find_checkpoints, folder_of
 from ..storage.claim import TAKEN_OVER
 from ..storage.folder import FolderStore
 from ..storage.manifest import MANIFEST, Damaged, Manifest, ShardFile
-from ..storage.output import METRICS
+from ..storage.output import METRICS, PREVIEWS
 from ..storage.record import read_record
 from ..storage.retry import Patience
 from ..storage.scratch import require_space
@@ -33,7 +33,10 @@ class Delivery:
         self.world = world
         self.origin: int | None = None
         """The step that --resume_from_checkpoint names, which is not pruned."""
-        self.favourite: int | None = None
+        self.favourites: list[int] = []
+        """Best first. The first that is stored is not pruned."""
+        self._final: Manifest | None = None
+        """The checkpoint that was resumed, if no save is to follow it."""
         self._superseded: set[int] = set()
         """Steps after the one that was resumed: they are damaged, or the user has gone back."""
         self._run, self._attempt = on_leader(world, self._read_attempt)
@@ -96,9 +99,13 @@ class Delivery:
                 log.warning("%s will be removed once this attempt has saved a checkpoint.", found[step].url)
             settings = self.job.settings
             if resumed.step >= settings.max_train_steps and settings.resume_from_checkpoint == "latest" and not later:
-                self._prune(resumed)  # no save is to come that would finish a pruning which a kill interrupted
+                self._final = resumed
 
         on_leader(self.world, tidy)
+
+    def finish_pruning(self) -> None:
+        """A kill may have cut the last save's pruning short. This must wait until the favourites are known."""
+        on_leader(self.world, lambda: self._prune(self._final) if self._final else None)
 
     def _upload_and_commit(self, manifest: Manifest, files: list[ShardFile], patience: Patience) -> None:
         def upload() -> None:
@@ -106,28 +113,34 @@ class Delivery:
                 patience.retry(partial(self.store.upload, key, self.staging.root / key))
 
         def commit() -> None:
-            # A resume would leave a gap in the metrics if the checkpoint arrived before the rows of its steps.
-            if (self.staging.root / METRICS).is_file():
-                patience.retry(partial(self.store.upload, METRICS, self.staging.root / METRICS))
+            # Without the rows of its steps, a resume would leave a gap in the metrics and spare the wrong checkpoint.
+            for key in (METRICS, PREVIEWS):
+                if (self.staging.root / key).is_file():
+                    patience.retry(partial(self.store.upload, key, self.staging.root / key))
             patience.retry(partial(self._commit, manifest))
 
         on_every_rank(self.world, upload)
         on_leader(self.world, commit)
 
-    def _commit(self, manifest: Manifest) -> None:
+    def _require_claim(self) -> None:
         if self._read_attempt() not in ((self._run, self._attempt), (None, 0)):
             raise BadInput(TAKEN_OVER.format(self.store.url()))
+
+    def _commit(self, manifest: Manifest) -> None:
+        self._require_claim()
         self.store.write(folder_of(manifest.step) + MANIFEST, manifest.encode())
 
     def _prune(self, newest: Manifest) -> None:
         """Superseded steps go too: they would pass for the latest, or take the place of a sound one."""
         self._superseded.discard(newest.step)
         try:
+            self._require_claim()
             found = find_checkpoints(self.store)
             earlier = [step for step, saved in found.items() if saved.is_committed and step <= newest.step]
             earlier = [step for step in earlier if step not in self._superseded]
             kept = earlier[: self.job.settings.checkpoints_total_limit or None]
-            kept += [step for step in earlier if step in (self.origin, self.favourite)]
+            favourite = next((step for step in self.favourites if step in earlier), None)
+            kept += [step for step in earlier if step in (self.origin, favourite)]
             for step, saved in found.items():
                 if step == newest.step:
                     saved.remove_shards(but={file.name for file in newest.files})

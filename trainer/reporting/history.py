@@ -10,10 +10,11 @@ from PIL import Image
 
 from ..job import Job
 from ..storage import Output
+from ..storage.output import METRICS, PREVIEWS
 from .journal import Journal, replace_file
 from .verdict import Preview, judge
 
-METRICS, ATTEMPTS, PREVIEWS = "metrics.jsonl", "attempts.jsonl", "samples/previews.jsonl"
+ATTEMPTS = "attempts.jsonl"
 THUMBNAIL_SIDE = 320
 
 

@@ -36,11 +36,16 @@ class Preview(BaseModel):
 
 @dataclass(frozen=True)
 class Verdict:
-    recommended: int | None
+    ranking: list[int]
+    """The steps that could be recommended, best first."""
     overfitted: dict[int, list[str]]
     """The steps that show signs of overfitting, with those signs."""
     drifted: list[int]
     """The steps at which the plain class prompt yields the subject."""
+
+    @property
+    def recommended(self) -> int | None:
+        return next(iter(self.ranking), None)
 
 
 def judge(previews: Sequence[Preview]) -> Verdict:
@@ -51,9 +56,10 @@ def judge(previews: Sequence[Preview]) -> Verdict:
     overfitted = {each.step: signs for each in trained if (signs := _signs_of_overfitting(each.scores, first))}
     scored = [each for each in trained if "subject_fidelity" in each.scores]
     sound = [each for each in scored if each.step not in overfitted]
-    best = max(sound or scored[:1], key=lambda each: each.scores["subject_fidelity"], default=None)
+    sound.sort(key=lambda each: each.scores["subject_fidelity"], reverse=True)
+    ranking = list(dict.fromkeys(each.step for each in sound + scored[:1]))
     drifted = [each.step for each in trained if _has_drifted(each.scores, first)]
-    return Verdict(best.step if best else None, overfitted, drifted)
+    return Verdict(ranking, overfitted, drifted)
 
 
 def _signs_of_overfitting(scores: dict[str, float], first: dict[str, float]) -> list[str]:

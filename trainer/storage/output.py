@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..job import Job
 
 METRICS = "metrics.jsonl"
+PREVIEWS = "samples/previews.jsonl"
 PIPELINE_INDEX = "model_index.json"
 EXPORT_MARKERS = (PIPELINE_INDEX, "pytorch_lora_weights.safetensors")
 """An export is complete once one of these exists."""

@@ -63,13 +63,12 @@ class Previews:
 
     def wants_checkpoint(self, step: int) -> bool:
         """Whether the preview just made is the best so far, so that its weights are worth having."""
-        return step == self._recommended
+        return step in self._ranking[:1]
 
     def _agree(self) -> None:
         """Learn from rank 0 where the previews stand, which after a restart only it knows."""
-        latest, recommended = -1, None
+        latest, ranking = -1, []
         if self.reporter and (history := self.reporter.history).previews:
-            latest, recommended = history.previews[-1].step, history.verdict.recommended
-        self._latest, self._recommended = self.world.gather((latest, recommended))[0]
-        if self._recommended:
-            self.checkpoints.keep(self._recommended)
+            latest, ranking = history.previews[-1].step, history.verdict.ranking
+        self._latest, self._ranking = self.world.gather((latest, ranking))[0]
+        self.checkpoints.keep(*self._ranking)
