@@ -11,9 +11,9 @@ from ..job import Job, Layout
 from ..models import Model, open_model
 from ..models.pushing import check_push
 from ..photos import Dataset, epoch_length, gather_subjects, prompts, warn_of_long_prompts
-from ..storage import open_store, work_folders
-from ..storage.catalog import complete_manifests
+from ..storage import work_folders
 from .choice import as_settings, choose_layout
+from .continuing import continuing, continuing_if_in_reach
 from .hardware import Hardware
 from .memory import GIB, Footprint
 from .workload import Workload
@@ -22,11 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -> Job:
-    """Without `weights`, as for `plan`, a remote model's are not downloaded, and the GPUs may be elsewhere."""
+    """Without `weights`, as for `plan`, a remote model's are not fetched; GPUs and output may be elsewhere."""
     work_dir, cache_dir = work_folders(settings)
     hardware = Hardware.find(settings, placement, described=not weights)
-    if weights:
-        settings = _continuing(settings)
+    settings = continuing(settings) if weights else continuing_if_in_reach(settings)
     if weights and placement.node_rank == 0:
         reporting.check(settings)
         check_push(settings)
@@ -64,12 +63,6 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         work_dir=work_dir,
         cache_dir=cache_dir,
     )
-
-
-def _continuing(settings: Settings) -> Settings:
-    """A run keeps the kind of optimizer state that it began with, whatever would now fit."""
-    newest = next(complete_manifests(open_store(settings.output_dir)), None)
-    return settings.with_defaults(use_8bit_adam=newest.settings.get("use_8bit_adam", False)) if newest else settings
 
 
 def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Settings:
