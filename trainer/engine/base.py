@@ -1,8 +1,9 @@
 """What the training loop asks of an engine, and the part of it that is the same with and without DeepSpeed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..job import Job
 from ..seeds import derive_seed
+from .exchange import exchanged
 from .fp8 import Fp8Linear
 from .optimizers import Rule
 from .packs import Partition
@@ -80,6 +82,22 @@ class Engine(ABC):
         if self.world.size > 1:
             dist.all_reduce(mean)
         return torch.cat([mean, norm.to(mean).reshape(1)])
+
+    @contextmanager
+    def as_exported(self) -> Iterator[None]:
+        """The model computes with the moving average meanwhile, if there is one. Collective.
+
+        After an error, which other ranks may not share, the state is fit to be saved but not to be trained on.
+        """
+        if not self._averages:
+            yield
+            return
+        with ExitStack() as stack:
+            for average, master in zip(self._averages, self.masters, strict=True):
+                stack.enter_context(exchanged(master.weights.detach(), average))
+            self._publish()
+            yield
+        self._publish()
 
     def shards(self) -> list[Shard]:
         shards = [*_weight_shards(self.masters), *self.rule.shards()]

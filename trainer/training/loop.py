@@ -71,7 +71,8 @@ class Loop:
         if not self.previews.due(step):
             return
         self._meter.flush()
-        self.previews.make(step)
+        with self.engine.as_exported():
+            self.previews.make(step)
         if self.previews.wants_checkpoint(step):
             self._save()
         self._meter.restart_clock()
