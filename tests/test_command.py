@@ -11,6 +11,10 @@ import pytest
 from PIL import Image
 
 from trainer import cli
+from trainer.commands import demo
+from trainer.errors import BadInput
+from trainer.storage import open_store
+from trainer.storage.record import RECORD, Record
 
 ENTRYPOINT = Path(__file__).parents[1] / "entrypoint.py"
 
@@ -26,6 +30,7 @@ def test_the_demo_trains_under_zero3_with_no_compiler_or_ninja(tmp_path):
         ENTRYPOINT,
         "demo",
         "--max_train_steps=3",
+        "--global_batch_size=2",
         "--lr_warmup_steps=1",
         "--num_inference_steps=2",
     ]
@@ -35,7 +40,17 @@ def test_the_demo_trains_under_zero3_with_no_compiler_or_ninja(tmp_path):
     assert "on 2 ranks (fp32, ZeRO-3)" in done.stderr
     assert "warn" not in done.stderr.lower()
     assert len((output / "metrics.jsonl").read_text().splitlines()) == 3
-    assert Image.open(output / "contact-sheet.png").height > 3 * 32
+    assert Image.open(output / "contact-sheet.png").height > 3 * 40
+
+
+def test_the_demo_leaves_the_output_of_an_earlier_version_alone(tmp_path):
+    output = tmp_path / "demo-output"
+    earlier = Record(run="1", state="finished", settings={"pretrained_model_name_or_path": "/scratch/demo-model"})
+    open_store(str(output)).write(RECORD, earlier.encode())
+    with pytest.raises(BadInput, match="another version of the demo"):
+        demo.main([f"--output_dir={output}", f"--work_dir={tmp_path / 'work'}"])
+    assert (output / RECORD).read_bytes() == earlier.encode()
+    assert not list(tmp_path.rglob("demo-model*"))
 
 
 def test_plan_has_the_promised_keys(settings, capsys):
