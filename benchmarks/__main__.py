@@ -48,11 +48,12 @@ class Bench:
                 self._measure("profile", "ours.steps", settings | {"output_dir": str(self.folder / "again")}, 1, True)
         else:
             result = self._measure("ours", "ours.steps", settings, case.ranks, self.options.profile)
-        if "error" not in result and case.teraflop:
+        if "error" not in result:
             result["share_of_floor"] = case.teraflop / PEAK_TERAFLOPS / result["seconds_per_step"]
         if self.options.examples and "error" not in result:
             result["baselines"] = {each.program: self._baseline(each) for each in case.baselines}
-            result["baseline_seconds_per_step"] = next(iter(result["baselines"].values()), {}).get("seconds_per_step")
+        first = next(iter(result.get("baselines", {}).values()), {})
+        result["baseline_seconds_per_step"] = first.get("seconds_per_step")
         shutil.rmtree(self.folder)
         return result
 

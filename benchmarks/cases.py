@@ -4,6 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of a dog"
+TERAFLOP = {
+    ("flux", "lora"): 164,
+    ("flux", "full"): 223,
+    ("sd15", "full"): 2.41,
+    ("sdxl", "lora"): 14.2,
+    ("sd35", "lora"): 26.7,
+    ("flux2-klein", "lora"): 76.2,
+}
+"""The denoiser's two passes over one picture, with nothing recomputed, as torch's FlopCounterMode counts them."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,11 @@ class Case:
     whole: bool = False
     """Run the command line from a cold start to an export, and load that with stock diffusers."""
     steps: int = 14
-    teraflop: float | None = None
-    """The arithmetic of one step."""
+
+    @property
+    def teraflop(self) -> float:
+        """The arithmetic of one step."""
+        return TERAFLOP[self.model, "lora" if "rank" in self.settings else "full"] * (1 + self.prior)
 
 
 FLUX_LORA = {"rank": 16}
@@ -52,7 +64,8 @@ OFFLOAD_SCRIPT = Baseline(
     },
     steps=10,
 )
-PREVIEWS = {"validation_prompt": (PROMPT,), "num_validation_images": 1, "num_inference_steps": 2}
+PICTURES = {"validation_prompt": (PROMPT,), "num_validation_images": 1, "num_inference_steps": 2, "num_class_images": 7}
+"""Previews, and more class images than are given, so that some are generated."""
 COMPILED = {"compile": "on"}  # as `auto` decides for a run of real length
 
 CASES = {
@@ -61,29 +74,26 @@ CASES = {
         FLUX_LORA | COMPILED,
         (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT),),
         whole=True,
-        teraflop=164,
     ),
     "flux-lora-fp8": Case(
         "flux",
         FLUX_LORA | COMPILED | {"fp8_matmul": True},
         (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT),),
-        teraflop=164,
     ),
     "flux-lora-24gb": Case(
         "flux",
-        FLUX_LORA | COMPILED | PREVIEWS | {"gpu_memory": 22},
-        (Baseline("train_dreambooth_lora_flux.py", f"{FLUX_SCRIPT} --gradient_checkpointing", steps=8),),
+        FLUX_LORA | COMPILED | PICTURES | {"gpu_memory": 22},
+        (Baseline("train_dreambooth_lora_flux.py", f"{FLUX_SCRIPT} --gradient_checkpointing", steps=6),),
+        prior=True,
         whole=True,
         steps=8,
-        teraflop=164,
     ),
     "flux-lora-11gb": Case(
         "flux",
-        FLUX_LORA | PREVIEWS | {"gpu_memory": 11, "num_class_images": 7},
+        FLUX_LORA | PICTURES | {"gpu_memory": 11},
         prior=True,
         whole=True,
         steps=6,
-        teraflop=2 * 164,
     ),
     "flux-full-zero3": Case(
         "flux",
@@ -91,7 +101,6 @@ CASES = {
         (Baseline("zero3", steps=6), Baseline("fsdp2", steps=8)),
         ranks=8,
         steps=9,
-        teraflop=223,
     ),
     "flux-full-zero3-of-4": Case(
         "flux",
@@ -99,12 +108,9 @@ CASES = {
         (Baseline("zero3", steps=6),),
         ranks=4,
         steps=9,
-        teraflop=223,
     ),
-    "flux-full-1gpu": Case("flux", COMPILED | {"gpu_memory": 79}, steps=8, teraflop=223),
-    "flux-full-1gpu-adafactor": Case(
-        "flux", COMPILED | {"gpu_memory": 79, "optimizer": "adafactor"}, steps=8, teraflop=223
-    ),
+    "flux-full-1gpu": Case("flux", COMPILED | {"gpu_memory": 79}, steps=8),
+    "flux-full-1gpu-adafactor": Case("flux", COMPILED | {"gpu_memory": 79, "optimizer": "adafactor"}, steps=8),
     "sd15-full": Case(
         "sd15",
         {},

@@ -14,6 +14,7 @@ from .workload import Workload
 
 COMPILING_PAYS = 2e12
 """Activations over a whole run, in elements, whose traffic compiling saves enough of: 150 steps of Flux at 1024 px."""
+BLOCKS_FREED_LATE = 8
 
 
 def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Layout:
@@ -140,14 +141,23 @@ def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware
         cost += 0.08  # its all-reduce is in fp32, and overlaps with nothing
     if layout.zero_stage == 3:
         if settings.gradient_accumulation_steps == 1 and not work.is_unet and not work.frozen:
-            cost -= 0.06  # it then sends no more than the lower stages, and gathers while the blocks before compute
+            cost -= 0.09  # it then sends no more than the lower stages, and gathers while the blocks before compute
         cost += 0.4 * bool(work.frozen)  # a frozen base that stays whole needs no network at all
         if not layout.keep_gathered:  # a second gather, over the links in a node or over slower ones
             cost += 0.03 if hardware.has_fast_links else 0.1 if layout.node_ranks else 0.4
+    if layout.zero_stage and _is_cramped(layout, work, settings, hardware):
+        cost += 0.1
     if not layout.cuda_graph:
         cost += 0.5 if work.is_unet else 0.15
     cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + layout.fp8_frozen
     return cost + 3 * layout.offload_optimizer + 3 * layout.offload_parameters
+
+
+def _is_cramped(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> bool:
+    """DeepSpeed's streams free blocks late. With no room for those, the allocator stalls the GPU to get them back."""
+    wanted = Footprint.of(work, settings, layout, hardware.ranks).gpu
+    wanted += BLOCKS_FREED_LATE * work.largest_block * work.bytes_per_value
+    return hardware.gpu_memory is not None and wanted > hardware.gpu_memory
 
 
 def _fits(work: Workload, settings: Settings, hardware: Hardware, layout: Layout) -> bool:
