@@ -14,6 +14,7 @@ from trainer.engine import kernels
 from trainer.engine.build import build_engine
 from trainer.export.weights import BaseWeights
 from trainer.families import family_for
+from trainer.training.memory import allocator_settings
 from trainer.training.run import load_engine
 from trainer.training.trainee import Trainee
 
@@ -103,3 +104,28 @@ def graphs_compiled(job):
 
 def test_the_first_block_of_a_kind_needs_no_graph_of_its_own(settings):
     assert on_ranks(1, graphs_compiled, job_for(**settings(rank=4, compile="on"))) == [2]
+
+
+def blocks_with_a_backward_pass(job):
+    torch.compile = lambda forward, **_: forward
+    batches, trainee, found = batches_of(job), Trainee(job, family_for(job.model, job.settings)), []
+    engine = load_engine(job, batches._crew.world, trainee)
+    for unit in engine.assembly.blocks:
+        unit.register_forward_hook(lambda unit, inputs, outputs: found.append(outputs[1].requires_grad))
+    engine.assembly(batches.at(0)[0].tensors)
+    return found
+
+
+def test_compiled_blocks_before_the_first_adapter_have_no_backward_pass(settings):
+    job = job_for(**settings(rank=4, compile="on", lora_layers="single_transformer_blocks.1.attn.to_q"))
+    assert on_ranks(1, blocks_with_a_backward_pass, job) == [[False, False, False, True]]
+
+
+def allocator_settings_in_force():
+    torch._C._accelerator_setAllocatorSettings(allocator_settings())
+    return torch._C._accelerator_getAllocatorSettings()
+
+
+def test_a_users_allocator_settings_come_after_ours(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:128")
+    assert on_ranks(1, allocator_settings_in_force) == ["pinned_max_round_threshold_mb:64,max_split_size_mb:128"]

@@ -17,6 +17,8 @@ from .units import Unit
 log = logging.getLogger(__name__)
 
 Forward = Callable[..., Any]
+STREAMS = {"hidden_states", "encoder_hidden_states"}
+"""Picture and text, which a transformer hands from block to block under these names. A UNet does not."""
 
 _attention = F.scaled_dot_product_attention
 
@@ -69,7 +71,8 @@ def compile_blocks(blocks: Sequence[Unit]) -> None:
     """Blocks of one kind share one compiled graph, so sixty compile in the time of two, if their inputs are alike."""
     for unit in blocks:
         unit.training_forward = torch.compile(_with_separate_outputs(unit.plain_forward), dynamic=False)
-    blocks[0].training_forward = _with_inputs_as_from_a_block(blocks[0].training_forward)
+    if first := next((unit for unit in blocks if "trained" in unit.packs), None):
+        first.training_forward = _with_inputs_as_from_a_block(first.training_forward)
 
 
 def _with_separate_outputs(forward: Forward) -> Forward:
@@ -88,7 +91,7 @@ def _with_inputs_as_from_a_block(forward: Forward) -> Forward:
     """Under a LoRA nothing needs their gradient, but computing it takes less time than compiling another graph."""
 
     def first(*args: Any, **kwargs: Any) -> Any:
-        for name in kwargs.keys() & {"hidden_states", "encoder_hidden_states"}:
+        for name in STREAMS if kwargs.keys() >= STREAMS else ():
             tokens = kwargs[name].contiguous()
             kwargs[name] = tokens if tokens.requires_grad else tokens.detach().requires_grad_()
         return forward(*args, **kwargs)

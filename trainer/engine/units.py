@@ -2,7 +2,7 @@
 
 Each repeated block is a unit, and so is the rest of its model. A unit keeps the parameters in flat tensors and lends
 them to the block for the length of one call. DeepSpeed is shown only the units, so it gathers and reduces once per
-block; pipelines are shown the stock model, which they call as usual.
+block; pipelines are shown diffusers' model, which they call as usual.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,6 +1,7 @@
 """What a layout costs each rank: GPU memory, host memory and checkpoint."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Self
 
 from ..config import Settings
@@ -26,6 +27,9 @@ UPDATE_PIECES = 128
 TUNING = 0.25 * GIB
 """What the compiler takes to time its kernels."""
 HEADROOM = 1.02
+PINS_EXACTLY = tuple(map(int, version("torch").split(".")[:2])) >= (2, 14)
+"""Earlier versions round every pinned tensor up to a power of two."""
+ROUNDED_UP = 1.7
 
 OPTIMIZER_BYTES = {"adamw": 8.0, "adafactor": 0.01, "prodigy": 16.0}
 EIGHT_BIT_BYTES = 2 + 8 / 256
@@ -68,7 +72,7 @@ class Footprint:
             host += optimizer + 4 * trained * share
             optimizer = trained * value if stage == 1 else 0
         if layout.offload_parameters:
-            host, weights = host + weights, 0
+            host, weights = host + weights * (1 if PINS_EXACTLY else ROUNDED_UP), 0
 
         working = _working(work, settings, layout, share)
         fixed = outside_torch(layout, ranks) + WORKSPACE

@@ -9,17 +9,19 @@ import torch
 from ..errors import BadInput
 from ..job import Job
 from ..planning.choice import advice_after_running_out
-from ..planning.memory import GIB, outside_torch
+from ..planning.memory import GIB, PINS_EXACTLY, outside_torch
 
-ALLOCATOR = "expandable_segments:True"  # so that fragments waste nothing
-if torch.__version__ >= "2.14":
-    ALLOCATOR += ",pinned_max_round_threshold_mb:64"  # or each offloaded block is rounded up to a power of two
+
+def allocator_settings() -> str:
+    """The user's, or else growing segments, in which fragments waste nothing. Offloaded blocks take only their size."""
+    chosen = os.getenv("PYTORCH_CUDA_ALLOC_CONF") or os.getenv("PYTORCH_ALLOC_CONF") or "expandable_segments:True"
+    return f"pinned_max_round_threshold_mb:64,{chosen}" if PINS_EXACTLY else chosen
 
 
 @contextmanager
 def gpu_budget(job: Job, device: torch.device) -> Iterator[None]:
-    if device.type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        torch.cuda.memory._set_allocator_settings(ALLOCATOR)
+    if device.type == "cuda":
+        torch.cuda.memory._set_allocator_settings(allocator_settings())
     if device.type == "cuda" and job.settings.gpu_memory:
         total = torch.cuda.get_device_properties(device).total_memory
         allowed = job.settings.gpu_memory * GIB - outside_torch(job.layout, job.world_size)
