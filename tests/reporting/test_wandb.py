@@ -78,6 +78,7 @@ def stop_and_replay(job, meanwhile=lambda: None):
         take_steps(reporter, 1, 3, loss=1.0)
         meanwhile()
     shutil.rmtree(job.work_dir)
+    time.sleep(1 - time.time() % 1)  # W&B names a run's folder by the second, and no real restart is faster
     with attempt(job, start_step=2, state="finished") as reporter:
         take_steps(reporter, 3, 4, loss=2.0)
         show(reporter, 4, subject_fidelity=0.75)
