@@ -66,6 +66,13 @@ def test_mpich_with_a_process_for_each_gpu(trial, hosts):
     assert places == [("0", "0"), ("0", "1"), ("1", "0"), ("1", "1")]
 
 
+def test_mpich_does_not_hang_when_it_is_finalised(hosts):
+    """Without the pause before that, about one launch in three does."""
+    for _ in range(12):
+        exchange = "from trainer.cluster.sources import mpi; mpi._exchange()"
+        mpich(hosts, "-n", 4, sys.executable, "-c", exchange).ends_with(0)
+
+
 def test_workers_do_not_inherit_open_mpis_binding_to_one_core(trial, hosts):
     program = trial.venv("puppet") / "bin/dreamfleet"
     mpirun = open_mpi(hosts, "-n", 1, "--bind-to", "hwthread", program, "--config", trial.config)

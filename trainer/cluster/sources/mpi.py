@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import secrets
 import socket
+import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,9 @@ from .slurm import is_task
 
 if TYPE_CHECKING:
     from ...config.groups.cluster import ClusterSettings
+
+SETTLING_SECONDS = 0.5
+"""For all ranks to leave their last collective. MPICH over UCX's TCP can hang in Finalize if one enters it earlier."""
 
 
 def from_mpi(settings: ClusterSettings, environ: Environ) -> Placement | None:
@@ -61,5 +65,7 @@ def _exchange() -> tuple[int, list[str], int, str]:
     world = MPI.COMM_WORLD
     rank, names = world.rank, world.allgather(socket.gethostname())
     port, job_id = world.bcast((free_port(), f"mpi {secrets.token_hex(4)}"))
+    world.Barrier()
+    time.sleep(SETTLING_SECONDS)
     MPI.Finalize()
     return rank, names, port, job_id
