@@ -26,7 +26,7 @@ demo: install ## train a miniature model from start to finish, offline
 	$(BIN)/dreamfleet demo
 
 test: install ## run the tests that need no root and no network
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(PYTEST_FLAGS)
 
 lint: install ## check style, types and the direction of imports
 	$(BIN)/ruff check
