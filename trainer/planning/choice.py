@@ -155,9 +155,10 @@ def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware
 
 def _is_cramped(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> bool:
     """DeepSpeed's streams free blocks late. With no room for those, the allocator stalls the GPU to get them back."""
-    wanted = Footprint.of(work, settings, layout, hardware.ranks).gpu
-    wanted += BLOCKS_FREED_LATE * work.largest_block * work.bytes_per_value
-    return hardware.gpu_memory is not None and wanted > hardware.gpu_memory
+    if hardware.gpu_memory is None:
+        return False
+    freed_late = BLOCKS_FREED_LATE * work.largest_block * work.bytes_per_value
+    return Footprint.of(work, settings, layout, hardware.ranks).gpu + freed_late > hardware.gpu_memory
 
 
 def _fits(work: Workload, settings: Settings, hardware: Hardware, layout: Layout) -> bool:
