@@ -17,7 +17,7 @@ from trainer.errors import BadInput
 from trainer.job import Layout
 from trainer.planning import prepare, summary
 from trainer.planning.hardware import Hardware
-from trainer.planning.memory import GIB, RUNTIME, outside_torch
+from trainer.planning.memory import GIB
 
 MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
 FLUX_WEIGHTS = 2 * 11_901_408_320
@@ -51,8 +51,8 @@ def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, na
         assert predicted <= case.settings["gpu_memory"] >= result["peak_gpu_gib"]
         return
     # Under DeepSpeed the driver also counts freed blocks, which torch's allocator keeps while there is room.
-    outside = outside_torch(layout, 1) if case.ranks == 1 else RUNTIME  # pretended ranks have no NCCL
-    needed = result["allocated_gpu_gib"] + outside / GIB if layout.zero_stage else result["peak_gpu_gib"]
+    outside = 0.75 + 0.625 * (case.ranks == 1)  # GiB for the CUDA context, and NCCL, which pretended ranks lack
+    needed = result["allocated_gpu_gib"] + outside if layout.zero_stage else result["peak_gpu_gib"]
     assert needed <= predicted <= (1.2 if name == "flux-lora-24gb" else 1.1) * needed
 
 
