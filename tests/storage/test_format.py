@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests.harness import on_ranks
-from trainer.checkpoints import layout, memory, open_checkpoint, reader, writer
+from trainer.checkpoints import layout, open_checkpoint, reader, writer
 from trainer.engine.state import Shard
 from trainer.errors import BadInput
-from trainer.storage import open_store
+from trainer.storage import memory, open_store
 from trainer.storage.manifest import Damaged, Manifest, Piece, StoredTensor
 
 from . import toy

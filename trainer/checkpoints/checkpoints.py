@@ -23,12 +23,12 @@ from ..storage import Output, open_store
 from ..storage.catalog import FOLDER, Saved, folder_of
 from ..storage.identity import identity_of, photos_digest
 from ..storage.manifest import Damaged, Manifest
+from ..storage.memory import free_memory
 from ..storage.retry import GaveUp, Patience
 from ..storage.scratch import human_size
 from . import layout
 from .choice import candidates, notices, require_fit
 from .delivery import Delivery
-from .memory import free_memory
 from .reader import Checkpoint
 from .together import on_every_rank, on_leader
 from .writer import LEAST_MEMORY, ShardWriter
