@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainer.cluster import Placement, fabric, gpus
+from trainer.cluster import Placement, fabric, gpus, sharing
 from trainer.cluster.gpus import Driver, Gpu
 from trainer.doctor import node
 
@@ -64,6 +64,7 @@ def test_small_shared_memory_is_mentioned_at_once(infiniband, monkeypatch, caplo
 
 def test_each_of_the_doctors_findings_comes_with_its_fix(infiniband, tmp_path, monkeypatch):
     monkeypatch.setattr(node, "driver", lambda: Driver((13, 0), (H100,)))
+    monkeypatch.setattr(sharing, "visible_gpus", lambda: [H100])
     monkeypatch.setattr(fabric, "shared_memory", lambda: 64 << 20)
     (tmp_path / "file").touch()
     found = {each.topic: each for each in node.check_node(TWO_NODES, tmp_path, str(tmp_path / "file/output"))}

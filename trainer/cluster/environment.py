@@ -10,6 +10,7 @@ from pathlib import Path
 
 from . import network
 from .placement import Placement
+from .sharing import SHARE_GPUS, workers_per_gpu
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,17 @@ def worker_variables(placement: Placement, address: str, environ: Mapping[str, s
     # Left alone, gloo offers the address of the host's name, which is often 127.0.1.1, or none that resolves.
     if interface := network.interfaces().get(network.LOOPBACK if placement.nodes == 1 else address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    chosen = {name: environ.get(name) or default for name, default in defaults.items()}
-    return {local_rank: placement.variables(local_rank) | chosen for local_rank in placement.local_ranks}
+    if sharing := bool(environ.get(SHARE_GPUS)) and workers_per_gpu(placement, environ) > 1:
+        defaults["NCCL_IB_DISABLE"] = "1"
+        if interface and (placement.nodes == 1 or network.is_loopback(address)):
+            defaults["NCCL_SOCKET_IFNAME"] = interface
+    variables = {}
+    for local_rank in placement.local_ranks:
+        if sharing:  # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts
+            defaults["NCCL_HOSTID"] = f"dreamfleet-rank-{placement.rank(local_rank)}"
+        chosen = {name: environ.get(name) or default for name, default in defaults.items()}
+        variables[local_rank] = placement.variables(local_rank) | chosen
+    return variables
 
 
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:

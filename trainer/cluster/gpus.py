@@ -7,6 +7,7 @@ workers. This file runs as a script to do so, since a process that has initialis
 import ctypes
 import functools
 import json
+import os
 import subprocess
 import sys
 from typing import Any, NamedTuple
@@ -33,8 +34,13 @@ def visible_gpus() -> list[Gpu]:
     return list(driver().gpus)
 
 
-@functools.cache
 def driver() -> Driver:
+    return _driver(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def _driver(visible_devices: str | None) -> Driver:
+    """Asked again once --cpu or --gpu_ids has changed what is visible."""
     try:
         reply = subprocess.run([sys.executable, "-I", "-S", __file__], capture_output=True, timeout=120, check=True)
     except subprocess.SubprocessError:

@@ -20,12 +20,14 @@ from ..job import Job
 from ..reporting.console import setup_logging
 from . import find_placement
 from .agreement import check_shared_output, facts_of
+from .compatibility import require_usable_gpus
 from .ending import record, together
 from .fabric import warn_of_small_shared_memory
 from .fleet import Fleet
 from .hub import LINGER_SECONDS
 from .outcome import Outcome
 from .placement import Placement
+from .sharing import SHARE_GPUS, too_few_gpus
 from .signals import StopFlag
 from .workers import module_command, run_workers
 
@@ -42,6 +44,7 @@ def train(settings: Settings, stop: StopFlag) -> None:
 
 def _train(fleet: Fleet, settings: Settings) -> None:
     fleet.meet()
+    check_gpus(fleet)
     job = fleet.attend(lambda: planning.prepare(settings, fleet.placement))
     if not fleet.is_alone:
         fleet.agree(fleet.attend(lambda: facts_of(job)))
@@ -57,6 +60,18 @@ def _train(fleet: Fleet, settings: Settings) -> None:
         run_workers(fleet, command, job.work_dir, revoked=claim.lost.is_set)
 
 
+def check_gpus(fleet: Fleet) -> None:
+    """No node starts a download until all know that their workers can run. Collective."""
+    fleet.attend(lambda: require_gpus(fleet.placement, fleet.settings))
+    fleet.agree()
+
+
+def require_gpus(placement: Placement, settings: ClusterSettings) -> None:
+    require_usable_gpus(placement.local_ranks)
+    if not settings.share_gpus and (refusal := too_few_gpus(placement, os.environ)):
+        raise BadInput(refusal)
+
+
 def place(settings: ClusterSettings) -> Placement:
     """This launcher's placement, if it can be started from here."""
     try:
@@ -66,6 +81,7 @@ def place(settings: ClusterSettings) -> Placement:
     except BadInput as error:
         record(Outcome.of(error), settings.outcome_file)
         raise
+    os.environ[SHARE_GPUS] = "1" if settings.share_gpus else ""  # the workers' variables derive from ours
     if placement.nodes > 1 and not placement.local_rank:
         where = f"Node {placement.node_rank} of {placement.shape} ({placement.scheduler})"
         log.info("%s, on %s. Node 0 logs the progress.", where, socket.gethostname())

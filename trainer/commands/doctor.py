@@ -3,6 +3,7 @@
 import secrets
 import shutil
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from .. import storage
 from ..cluster.agreement import check_shared_output
 from ..cluster.ending import together
 from ..cluster.fleet import Fleet
-from ..cluster.launch import place
+from ..cluster.launch import check_gpus, place
 from ..cluster.signals import stop_on_signals
 from ..cluster.workers import module_command, run_workers
 from ..config import Parser, parse
@@ -50,8 +51,8 @@ def main(argv: list[str]) -> int:
 
 def _examine(fleet: Fleet, folder: Path, output_dir: str | None, train: bool) -> None:
     placement = fleet.placement
-    findings = fleet.attend(lambda: check_node(placement, folder.parent, output_dir))
-    _report(fleet, findings)
+    findings = fleet.attend(lambda: check_node(placement, folder.parent, output_dir, fleet.settings.share_gpus))
+    _report(fleet, findings, refusals=check_gpus)
     if output_dir:
         check_shared_output(fleet, output_dir)
 
@@ -63,10 +64,12 @@ def _examine(fleet: Fleet, folder: Path, output_dir: str | None, train: bool) ->
         _report(fleet, collect(folder, first_rank))
 
 
-def _report(fleet: Fleet, findings: list[Finding]) -> None:
+def _report(fleet: Fleet, findings: list[Finding], refusals: Callable[[Fleet], None] | None = None) -> None:
     """Every node gets to show its findings before a problem on one of them ends the examination."""
     problems = [finding for finding in findings if finding.level == "problem"]
     show(problems if fleet.placement.local_rank else findings, socket.gethostname())
     fleet.agree()
+    if refusals:  # these end it as they would end `train`
+        refusals(fleet)
     if problems:
         raise Failure(" ".join(f"{topic}: {text}. {fix}" for _, topic, text, fix in problems))

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from ..cluster import Placement, find_placement
+from ..cluster.launch import require_gpus
 from ..config import Parser, parse
-from ..errors import Exit
+from ..errors import Exit, Failure
 from ..job import Job
 from ..planning import prepare, summary
 from ..planning.deepspeed import deepspeed_config
@@ -23,6 +24,10 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     settings, options = parse(argv, parser)
     placement = find_placement(settings)
+    try:
+        require_gpus(placement, settings)
+    except Failure as refusal:  # the plan may be for another machine
+        log.warning("`train` would not start on this machine: %s", refusal)
     job = prepare(settings, placement, weights=False)
     plan = _plan(job, placement)
     print(json.dumps(plan, indent=2) if options.json else _readable(job, plan))

@@ -1,6 +1,7 @@
 """`dreamfleet sample`: pictures from a finished run, by the stock pipeline, and scores for any pictures."""
 
 import json
+import os
 import re
 from argparse import ArgumentTypeError, Namespace
 from collections import defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from .. import photos, storage
+from ..cluster.compatibility import require_usable_gpus
 from ..config import Parser, Settings
 from ..errors import BadInput, Exit
 from ..models import Model, open_model
@@ -41,6 +43,10 @@ def main(argv: list[str]) -> int:
     scoring, folder = arguments.score is not None, arguments.score
     if not arguments.prompt and not folder:
         raise BadInput("Give --prompt to make pictures, or --score FOLDER to score pictures that you have.")
+    if arguments.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not folder:  # scores are computed on the CPU
+        require_usable_gpus([0])
     settings = _settings_of_run(arguments, must_be_finished=not folder)
     _, cache_dir = storage.work_folders(settings)
     subjects = photos.gather_subjects(settings, cache_dir) if scoring else ()
@@ -68,6 +74,7 @@ def _parser() -> Parser:
     add("--num_inference_steps", type=_positive, metavar="N", help="Default: as for the run's previews.")
     add("--guidance_scale", type=float, metavar="X", help="Default: as for the run's previews.")
     add("--score", nargs="?", const="", metavar="FOLDER", help="Score the new pictures, or instead those in FOLDER.")
+    add("--cpu", action="store_true", help="Make the pictures on the CPU, even where there is a GPU.")
     add("--json", action="store_true", help="Print the files and scores as JSON.")
     for name, description in OVERRIDES.items():
         add(f"--{name}", metavar="LOCATION", help=description)

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..cluster import Placement, fabric
+from ..cluster.compatibility import require_usable_gpus
 from ..cluster.environment import threads_per_worker
 from ..cluster.gpus import driver
-from ..errors import Failure
+from ..cluster.sharing import too_few_gpus
+from ..errors import BadInput, Failure
 from ..storage import is_remote, open_store
 from ..storage.scratch import human_size
 from .findings import Finding
@@ -19,12 +21,13 @@ EXPOSE_GPUS = "In a container, pass --gpus all to Docker or --nv to Apptainer, o
 SIGNS_OF_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 
 
-def check_node(placement: Placement, work_dir: Path, output_dir: str | None) -> list[Finding]:
-    findings = [*_gpus(placement), _cpus(placement), _shared_memory(placement), _disk(work_dir), *_network(placement)]
+def check_node(placement: Placement, work_dir: Path, output_dir: str | None, share_gpus: bool = False) -> list[Finding]:
+    findings = [*_gpus(placement, share_gpus), *_torch(placement), _cpus(placement), _shared_memory(placement)]
+    findings += [_disk(work_dir), *_network(placement)]
     return [*findings, _output(output_dir)] if output_dir else findings
 
 
-def _gpus(placement: Placement) -> Iterator[Finding]:
+def _gpus(placement: Placement, share_gpus: bool) -> Iterator[Finding]:
     found = driver()
     if found.error:
         yield Finding("problem", "driver", found.error, "Run nvidia-smi. Reload the driver or reboot the node.")
@@ -37,14 +40,25 @@ def _gpus(placement: Placement) -> Iterator[Finding]:
         kinds = sorted({f"{gpu.name} ({gpu.memory / 2**30:.0f} GiB)" for gpu in found.gpus})
         if not found.gpus:
             yield Finding("warning", "GPUs", "none is visible", f"Check CUDA_VISIBLE_DEVICES. {EXPOSE_GPUS}")
-        elif len(placement.local_ranks) > len(found.gpus):
-            text = f"{len(found.gpus)} for {len(placement.local_ranks)} workers"
-            yield Finding("problem", "GPUs", text, "Lower --nproc_per_node, or ask for more GPUs.")
+        elif refusal := too_few_gpus(placement, os.environ):
+            text = f"{len(found.gpus)} for {placement.nproc_per_node} workers"
+            if share_gpus:
+                yield Finding("warning", "GPUs", f"{text}, shared", "For speed, give each worker a GPU of its own.")
+            else:
+                yield Finding("problem", "GPUs", text, refusal)
         elif len(kinds) > 1:
             fix = "The slowest sets the pace. Choose equal ones with CUDA_VISIBLE_DEVICES."
             yield Finding("warning", "GPUs", f"mixed: {', '.join(kinds)}", fix)
         else:
             yield Finding("ok", "GPUs", f"{len(found.gpus)} × {kinds[0]}")
+
+
+def _torch(placement: Placement) -> Iterator[Finding]:
+    try:
+        if driver().gpus:
+            require_usable_gpus(placement.local_ranks)
+    except BadInput as refusal:
+        yield Finding("problem", "torch", "cannot use this node's GPUs", str(refusal))
 
 
 def _cpus(placement: Placement) -> Finding:

@@ -10,6 +10,7 @@ import psutil
 
 from ..cluster import Placement
 from ..cluster.gpus import visible_gpus
+from ..cluster.sharing import workers_per_gpu
 from ..config import Settings
 from .memory import GIB
 
@@ -23,7 +24,7 @@ class Hardware:
     node_ranks: int = 0
     """The ranks on each node, if there are several nodes and all have the same number, more than one."""
     gpu_memory: float | None = None
-    """In bytes. None on a CPU."""
+    """In bytes, for each rank. None on a CPU."""
     host_memory: float = float("inf")
     """For each rank, by the container's limit."""
     installed_memory: float = float("inf")
@@ -41,15 +42,16 @@ class Hardware:
         node_ranks = placement.nproc_per_node if alike else 0
         if not (gpus := visible_gpus()):
             return cls(ranks, node_ranks, cap) if cap and described else cls(ranks, node_ranks, is_cuda=False)
+        sharers = workers_per_gpu(placement, os.environ) if settings.share_gpus else 1
         return cls(
             ranks,
             node_ranks,
-            gpu_memory=cap or min(gpu.memory for gpu in gpus),
+            gpu_memory=cap or min(gpu.memory for gpu in gpus) / sharers,
             host_memory=_host_memory() / placement.nproc_per_node,
             installed_memory=psutil.virtual_memory().total / placement.nproc_per_node,
             has_bf16=all(gpu.capability >= (8, 0) for gpu in gpus),
             has_fp8=all(gpu.capability >= (8, 9) for gpu in gpus),
-            has_fast_links=placement.nodes == 1 and bool(NVLINKED.search(gpus[0].name)),
+            has_fast_links=placement.nodes == 1 and sharers == 1 and bool(NVLINKED.search(gpus[0].name)),
         )
 
     @property

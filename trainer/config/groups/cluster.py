@@ -12,6 +12,8 @@ class ClusterSettings(Group):
     """Workers on each node (default: one for each visible GPU, or 1)."""
     gpu_ids: str | None = None
     """The GPUs to use on each node, such as 0,2 (default: all)."""
+    share_gpus: bool = False
+    """Allow more workers than GPUs. NCCL then uses sockets between them, so this is for tests and not for speed."""
     cpu: bool = False
     """Train on the CPU, even where there is a GPU."""
     num_processes: PositiveInt | None = None
