@@ -9,7 +9,25 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-TOKENS = {"hf_writer": "write", "hf_reader": "read"}
+ORGANIZATIONS = {"team": "write", "audience": "read"}
+"""The role that the user, "me", has in each."""
+
+
+def fine_grained(kind, name, *permissions):
+    scope = {"entity": {"type": kind, "name": name}, "permissions": ["repo.content.read", *permissions]}
+    return {"role": "fineGrained", "fineGrained": {"global": ["discussion.write"], "scoped": [scope]}}
+
+
+TOKENS = {
+    "hf_writer": {"role": "write"},
+    "hf_reader": {"role": "read"},
+    "hf_fine_reader": fine_grained("user", "me"),
+    "hf_fine_me": fine_grained("user", "me", "repo.write"),
+    "hf_fine_team": fine_grained("org", "team", "repo.write"),
+    "hf_fine_dog": fine_grained("model", "me/dog", "repo.write"),
+    "hf_fine_dataset": fine_grained("dataset", "me/dog", "repo.write"),
+}
+WRITES_TO = {"hf_writer": ("me/", "team/"), "hf_fine_me": ("me/",), "hf_fine_team": ("team/",)}
 
 
 @dataclass
@@ -56,17 +74,19 @@ class StandInHub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        role = TOKENS.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        role = TOKENS.get(token)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if path == "/api/whoami-v2":
-            return self.answer({"name": "me", "auth": {"accessToken": {"role": role}}}, 200 if role else 401)
+            orgs = [{"name": name, "roleInOrg": rights} for name, rights in ORGANIZATIONS.items()]
+            return self.answer({"name": "me", "orgs": orgs, "auth": {"accessToken": role}}, 200 if role else 401)
         if path == "/api/validate-yaml":
             return self.answer({})
-        if self.command == "POST" and role != "write":
-            return self.answer({}, 403)
         if path == "/api/repos/create":
             request = json.loads(body)
             name = f"{request.get('organization') or 'me'}/{request['name']}"
+            if not name.startswith(WRITES_TO.get(token, ())):
+                return self.answer({}, 403)
             private = bool(request.get("private")) or request.get("visibility") == "private"
             self.server.repos.setdefault(name, Repo(private=private))
             return self.answer({"url": f"{self.server.url}/{name}"})
@@ -75,6 +95,11 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.server.repos.get(match[1]) if match else None
         if repo is None or (repo.private and not role):
             return self.answer({}, 401, {"X-Error-Code": "RepoNotFound"})
+        if self.command == "POST" or match[2] == "auth-check":
+            if not (match[1].startswith(WRITES_TO.get(token, ())) or (token, match[1]) == ("hf_fine_dog", "me/dog")):
+                return self.answer({}, 403)
+            if match[2] == "auth-check":
+                return self.answer({})
         commit, files = repo.at(match[3] or "main")
         if commit is None:
             return self.answer({}, 404, {"X-Error-Code": "RevisionNotFound"})

@@ -162,6 +162,52 @@ def test_pushing_is_checked_before_training(hub, miniature, monkeypatch):
     assert not hub.repos
 
 
+@pytest.mark.parametrize(
+    ("token", "repo", "exists"),
+    [
+        ("hf_fine_reader", "dog", False),
+        ("hf_fine_reader", "me/dog", True),
+        ("hf_fine_me", "team/dog", False),
+        ("hf_fine_team", "dog", False),
+        ("hf_fine_dog", "me/cat", False),
+        ("hf_fine_dog", "me/cat", True),
+        ("hf_fine_dataset", "me/dog", False),
+        ("hf_writer", "stranger/dog", False),
+        ("hf_writer", "stranger/dog", True),
+        ("hf_writer", "audience/dog", False),
+    ],
+)
+def test_a_token_that_cannot_write_to_this_repository_is_refused(hub, tmp_path, monkeypatch, token, repo, exists):
+    monkeypatch.setenv("HF_TOKEN", token)
+    if exists:
+        hub.add(repo, tmp_path)
+    with pytest.raises(BadInput, match=f"cannot write to (me/)?{repo}") as refusal:
+        check_push(settings_for(tmp_path, push_to_hub=True, hub_model_id=repo))
+    assert token not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "exists"),
+    [
+        ("hf_fine_me", "dog", False),
+        ("hf_fine_team", "team/dog", False),
+        ("hf_fine_dog", "dog", True),
+        ("hf_writer", "team/dog", False),
+    ],
+)
+def test_a_token_that_can_write_to_this_repository_pushes(hub, tmp_path, monkeypatch, token, repo, exists):
+    monkeypatch.setenv("HF_TOKEN", token)
+    name = repo if "/" in repo else f"me/{repo}"
+    if exists:
+        hub.add(name, tmp_path)
+    settings = settings_for(tmp_path, push_to_hub=True, hub_model_id=repo)
+    check_push(settings)
+    assert (name in hub.repos) == exists
+    (tmp_path / "model_index.json").write_text("{}")
+    push(settings, tmp_path, ["model_index.json"])
+    assert hub.repos[name].commits == 1
+
+
 def test_a_push_is_one_private_commit_of_the_export_and_its_card(hub, miniature, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_writer")
     out = tmp_path / "dog"
