@@ -55,10 +55,36 @@ step=(srun --kill-on-bad-exit=0 --wait=120)
 # Slurm 22.05 to 23.02 do not hand this down to srun.
 [[ -z ${SLURM_CPUS_PER_TASK:-} ]] || step+=("--cpus-per-task=$SLURM_CPUS_PER_TASK")
 
+# Mounts for the caches, scratch and credentials that a variable or a link puts outside $home. Another node may lack one.
+outside_home() {
+    local path real
+    for path in "${HF_HOME:-}" "${HF_HUB_CACHE:-}" "${DREAMFLEET_WORK_DIR:-}"; do
+        [[ $path != /* ]] || mkdir -p -- "$path"
+    done
+    for path in "$home"/{.cache,.cache/huggingface,.cache/huggingface/hub,.aws,.netrc} "${TMPDIR:-}" \
+        "${DREAMFLEET_WORK_DIR:-}" "${XDG_CACHE_HOME:-}" "${HF_HOME:-}" "${HF_HUB_CACHE:-}" "${HF_TOKEN_PATH:-}" \
+        "${AWS_SHARED_CREDENTIALS_FILE:-}" "${AWS_CONFIG_FILE:-}" "${AWS_WEB_IDENTITY_TOKEN_FILE:-}" "${NETRC:-}"; do
+        [[ $path == /* && -e $path ]] || continue
+        real=$(realpath -- "$path")
+        [[ $real/ != "$(realpath -- "$home")"/* && $path != /tmp ]] || continue
+        [[ $path != "$home"/* ]] || path=$real # a link in the home needs its target
+        printf '%s:%s:nofail,' "$path" "$path"
+    done
+}
+
 bindings=$(for path in "${mounts[@]}"; do printf '%s:%s,' "$path" "$path"; done)
 case $container in
     apptainer) step+=(apptainer exec --nv --bind "${bindings%,}" --pwd "$PWD" "$image") ;;
-    pyxis) step+=("--container-image=$image" "--container-mounts=${bindings%,}" "--container-workdir=$PWD") ;;
+    pyxis)
+        # enroot's /tmp is in RAM, counts against --mem and is lost at a requeue, and the image has its HOME there.
+        # So the job gets the node's /tmp and the user's home, with its Hub cache and logins, as under Apptainer.
+        home=${HOME:-}
+        [[ -d $home ]] || home=$PWD
+        bindings=/tmp:/tmp,$home:$home,$(outside_home)$bindings
+        # As root, every user's scratch folder in the node's /tmp would have the same name.
+        step+=("--container-image=$image" "--container-mounts=${bindings%,}" "--container-workdir=$PWD"
+            --no-container-remap-root env "HOME=$home")
+        ;;
 esac
 
 # srun returns its tasks' highest code, so the 75 of a crashed node's peers would hide the crash's 1.
