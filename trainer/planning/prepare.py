@@ -11,7 +11,10 @@ from ..job import Job, Layout
 from ..models import Model, open_model
 from ..models.pushing import check_push
 from ..photos import Dataset, epoch_length, gather_subjects, prompts, warn_of_long_prompts
-from ..storage import work_folders
+from ..storage import is_remote, work_folders
+from ..storage.memory import free_memory
+from ..storage.output import output_folder
+from ..storage.scratch import human_size, is_in_ram
 from .choice import as_settings, choose_layout
 from .continuing import continuing, continuing_if_in_reach
 from .hardware import Hardware
@@ -53,7 +56,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     layout = choose_layout(work, settings, hardware)
     _announce_trades(layout, settings)
     _announce_offloading(layout, work, settings, hardware)
-    return Job(
+    job = Job(
         settings=settings.replace(**as_settings(layout)),
         model=open_model(settings, cache_dir) if weights else model,
         subjects=subjects,
@@ -63,6 +66,9 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         work_dir=work_dir,
         cache_dir=cache_dir,
     )
+    if weights:
+        _announce_files_in_ram(job, Footprint.of(work, settings, layout, hardware.ranks), placement.nproc_per_node)
+    return job
 
 
 def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Settings:
@@ -140,3 +146,23 @@ def _announce_offloading(layout: Layout, work: Workload, settings: Settings, har
     if host > hardware.installed_memory:
         doomed = "Each rank needs %.0f GiB of host memory and this node has %.0f for it, so expect it to be killed.%s"
         log.warning(doomed, host / GIB, hardware.installed_memory / GIB, instead)
+
+
+def _announce_files_in_ram(job: Job, footprint: Footprint, workers: int) -> None:
+    """Each download has had to fit by itself. This adds what is still to come: checkpoints, and the workers."""
+    files = {info.file for name in job.model.row.networks for info in job.model.tensors(name).values()}
+    held = sum(file.stat().st_size for file in files if is_in_ram(file))
+    places = [f"the model takes {human_size(held)} (move it, or set HF_HOME and --work_dir)"] if held else []
+    checkpoints = 0.0
+    if is_in_ram(folder := output_folder(job)):
+        if is_remote(job.settings.output_dir):
+            checkpoints, flag = footprint.checkpoint * workers / job.world_size, "--work_dir"
+        else:  # the oldest is removed once the next is complete
+            checkpoints, flag = footprint.checkpoint * (job.settings.checkpoints_total_limit + 1), "--output_dir"
+        places.append(f"checkpoints will take {human_size(checkpoints)} in {folder} (set {flag})")
+    if places and (needed := checkpoints + workers * footprint.host) > (free := free_memory()):
+        log.warning(
+            "Files in RAM (tmpfs) count against the job's memory: %s. With its workers this node needs %s more and has "
+            "%s, so expect it to be killed. Use a disk, or ask for more memory.",
+            *(", and ".join(places), human_size(needed), human_size(free)),
+        )

@@ -4,12 +4,14 @@ import hashlib
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ..config import Settings
 from ..errors import BadInput
 from .folder import disk_errors
 from .locations import URL, open_store
+from .memory import free_memory
 
 
 def work_folders(settings: Settings) -> tuple[Path, Path]:
@@ -44,13 +46,30 @@ def default_work_dir() -> Path:
 
 
 def require_space(folder: Path, size: int, purpose: str, flag: str) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    disk = shutil.disk_usage(existing)
+    if is_in_ram(folder) and (free := free_memory()) < size:
+        raise BadInput(
+            f"{folder} is in RAM (tmpfs), where files count against the job's memory. {human_size(free)} of that is "
+            f"free, and {purpose} needs {human_size(size)} there. Point {flag} at a disk, or ask for more memory."
+        )
+    disk = shutil.disk_usage(_nearest_existing(folder))
     if disk.total and disk.free < size:  # mounted buckets report no size at all
         raise BadInput(
             f"{folder} has {human_size(disk.free)} free, and {purpose} needs {human_size(size)} there. "
             f"Free some space, or point {flag} at a larger disk."
         )
+
+
+def is_in_ram(path: Path) -> bool:
+    with suppress(OSError):
+        device = _nearest_existing(path).stat().st_dev
+        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return mount.partition(" - ")[2].split()[0] in ("tmpfs", "ramfs", "devtmpfs")
+    return False
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
 
 
 def human_size(size: float) -> str:
