@@ -46,7 +46,8 @@ def test_replayed_steps_appear_once_whatever_a_kill_left(paper_job, tail):
 
 
 @mock_aws
-def test_a_bucket_keeps_the_whole_story_when_the_disk_is_wiped(paper_job):
+def test_a_bucket_keeps_the_whole_story_when_the_disk_is_wiped(paper_job, monkeypatch):
+    monkeypatch.setattr("trainer.storage.rate_limit.WRITE_INTERVAL", 0)
     s3 = boto3.client("s3")
     s3.create_bucket(Bucket="runs")
     job = paper_job(output_dir="s3://runs/toy", report_to="tensorboard")

@@ -12,10 +12,15 @@ import pytest
 from PIL import Image
 
 from tests.harness import train
+from tests.storage.buckets import bucket, s3_server  # noqa: F401
 from trainer.cli import main
 from trainer.models import Model
 from trainer.models.single_file import write_single_file
+from trainer.storage import open_store
+from trainer.storage.status import read_status
 from trainer.training.previews import preview_interval
+
+from .acting import attempt, show
 
 PROMPT = "sks toy on a hill"
 
@@ -53,6 +58,38 @@ def test_the_best_step_is_saved_and_is_still_spared_after_a_restart_under_zero_3
     assert all({"variety", "class_drift", "fixed_noise_loss"} <= each["scores"].keys() for each in previews)
     assert sorted(path.name for path in output.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]
     assert "Recommended: step 2" in (output / "report.html").read_text()
+
+
+def earlier_previews_are_better_but_for_the_first():
+    from trainer.reporting import Reporter
+
+    preview, fidelity = Reporter.preview, {0: 0.0, 1: 0.5, 2: 0.9, 3: 0.7, 4: 0.1}
+    Reporter.preview = lambda reporter, step, pictures, _: preview(
+        reporter, step, pictures, {"subject_fidelity": fidelity[step]}
+    )
+
+
+def test_a_best_step_whose_upload_is_abandoned_is_not_recommended(bucket, settings, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    bucket.proxy.fault = lambda request: 503 if request.puts("checkpoint-2/") else None
+    job = settings(output_dir=bucket.url(), rank=2, max_train_steps=4, checkpoints_total_limit=1, upload_timeout=0.1)
+    job |= {"validation_prompt": (PROMPT,), "validation_steps": 1, "num_validation_images": 1, "num_inference_steps": 1}
+
+    train(before=earlier_previews_are_better_but_for_the_first, dino_model="none", clip_model="none", **job)
+
+    store = open_store(bucket.url())
+    assert read_status(store).checkpoints == [1, 4]
+    assert re.findall(r"Recommended: step \d", store.read("report.html").decode()) == ["Recommended: step 1"]
+
+
+def test_a_step_that_beats_every_stored_one_is_worth_saving(paper_job):
+    with attempt(paper_job()) as reporter:
+        for step, fidelity in ((1, 0.5), (2, 0.9), (3, 0.7)):
+            show(reporter, step, subject_fidelity=fidelity)
+        reporter.output.stored_steps, reporter.output.saving_step = frozenset({1}), 2
+        assert (reporter.history.verdict.recommended, reporter.history.best_once_saved(3)) == (1, 2)
+        reporter.output.saving_step = None
+        assert reporter.history.best_once_saved(3) == 3
 
 
 def test_an_epoch_is_a_pass_over_the_photos_by_all_ranks(paper_job):

@@ -5,10 +5,13 @@
 
 import http.client
 import logging
+import math
+import re
 import secrets
 import socket
 import threading
 import time
+from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -16,11 +19,12 @@ from urllib.parse import unquote, urlsplit
 import boto3
 import pytest
 
-from trainer.storage import open_store
+from trainer.storage import open_store, rate_limit
 
 CODES = {
     403: "AccessDenied",
     412: "PreconditionFailed",
+    429: "TooManyRequests",
     500: "InternalError",
     501: "NotImplemented",
     503: "ServiceUnavailable",
@@ -107,6 +111,42 @@ def flaky(random, share):
     return fault
 
 
+class WriteLimit:
+    """A fault that answers as R2 and GCS do to a second write or delete of one key within a second."""
+
+    def __init__(self):
+        self.refused, self.writers = [], defaultdict(set)
+        self._written_at, self._lock = {}, threading.Lock()
+
+    def __call__(self, request):
+        path, query = urlsplit(request.path)[2:4]
+        completes_upload = request.command == "POST" and "uploadId" in query
+        if not completes_upload and (request.command not in ("PUT", "DELETE") or query):
+            return None
+        with self._lock:
+            if request.command != "DELETE":
+                self.writers[path].add(re.search("Credential=([^/]*)", request.headers["Authorization"])[1])
+            if time.monotonic() - self._written_at.get(path, -math.inf) < 1:
+                self.refused.append(path)
+                return 429
+            self._written_at[path] = time.monotonic()
+        return None
+
+
+class Outage:
+    """A fault that refuses the first of each kind of request that `affects`, but for the first `after` requests."""
+
+    def __init__(self, affects=lambda request: True, after=0):
+        self.affects, self.after, self.refused = affects, after, set()
+
+    def __call__(self, request):
+        self.after -= 1
+        if self.after >= 0 or not self.affects(request) or request.command in self.refused:
+            return None
+        self.refused.add(request.command)
+        return 503
+
+
 class Bucket:
     def __init__(self, server, proxy):
         self.name = f"bucket-{secrets.token_hex(4)}"
@@ -166,6 +206,7 @@ def bucket(s3_server, monkeypatch):
     for name in ("AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_MAX_ATTEMPTS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(rate_limit, "WRITE_INTERVAL", 0)  # in this process only: moto and MinIO have no limit
     with proxied_bucket(s3_server) as bucket:
         monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.proxy.url)
         yield bucket

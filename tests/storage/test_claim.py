@@ -7,14 +7,18 @@ import subprocess
 import sys
 import tempfile
 import threading
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from trainer import cli, storage
 from trainer.errors import BadInput, Failure, Stopped
 from trainer.storage import lease, open_store
 from trainer.storage.record import RECORD, Holder, Record, read_record
+from trainer.training.cache import Cache
 
 from . import toy
 from .launchers import wait_until
@@ -134,6 +138,46 @@ def test_attempts_that_gain_nothing_end_with_the_last_cause(toy_job):
     with pytest.raises(BadInput, match=r"last 2 attempts all began at step 1.*no memory"):
         finish(job)
     assert not finish(job)
+
+
+def gain_a_class_image(job, number):
+    Image.new("RGB", (32, 32), (number, 0, 0)).save(Path(job.settings.class_data_dir, f"{number}.png"))
+
+
+def gain_a_latent(job, number):
+    Cache(job.cache_dir / "latents")._write({str(number): b""})
+
+
+def gain_a_preview(job, number):
+    rows = "".join(f'{{"step": {step}}}\n' for step in range(number + 2))
+    open_store(job.settings.output_dir).write("samples/previews.jsonl", rows.encode())
+
+
+@pytest.mark.parametrize("gain", [gain_a_class_image, gain_a_latent, gain_a_preview])
+def test_an_attempt_that_gains_anything_lasting_is_not_idle(toy_job, tmp_path, gain):
+    (tmp_path / "class").mkdir()
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
+    job = partial(toy_job, max_idle_restarts=2, **prior)
+    toy.run(job(), 9)
+    for number in range(3):
+        end_with(job(), Stopped("preempted"))
+        gain(job(), number)
+    for _ in range(2):
+        end_with(job(), Stopped("preempted"))
+    with pytest.raises(BadInput, match="last 2 attempts"):
+        finish(job())
+
+
+def test_filling_a_wiped_cache_again_is_no_gain(toy_job):
+    job = toy_job(max_idle_restarts=3)
+    gain_a_latent(job, 0)
+    end_with(job, Failure("no memory"))
+    shutil.rmtree(job.cache_dir / "latents")
+    end_with(job, Failure("no memory"))
+    gain_a_latent(job, 0)
+    end_with(job, Failure("no memory"))
+    with pytest.raises(BadInput, match="last 3 attempts"):
+        finish(job)
 
 
 def test_an_output_that_cannot_be_written_is_bad_input(bucket, toy_job, tmp_path):

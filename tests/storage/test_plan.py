@@ -1,6 +1,7 @@
 """`plan` on an output that already holds a run."""
 
 import json
+import shutil
 import threading
 
 import pytest
@@ -35,6 +36,16 @@ def test_plan_shows_the_layout_that_a_resumed_run_takes_and_writes_nothing(plan,
 
     assert layout["eight_bit_adam"] and layout == toy_job(output_dir=store.url()).layout.model_dump()
     assert store.list() == before
+
+
+def test_the_named_checkpoint_decides_on_8_bit_adam_until_the_run_has_gone_on_from_it(toy_job, tmp_path):
+    toy.run(toy_job(name="source", use_8bit_adam=True), 1)
+    toy.run(toy_job(), 5)
+    named = {"resume_from_checkpoint": str(tmp_path / "source/checkpoint-1")}
+    assert toy_job(**named).layout.eight_bit_adam
+    toy.run(toy_job(**named), 2)
+    shutil.rmtree(tmp_path / "source")
+    assert toy_job(**named).layout.eight_bit_adam
 
 
 @pytest.mark.parametrize("fault", [403, "drop", "silence"])

@@ -80,6 +80,12 @@ def test_a_run_lives_in_the_bucket_when_every_disk_is_wiped(bucket, settings, mi
     assert open_store(stored).list("samples/").keys() == open_store(whole).list("samples/").keys()
 
 
+def test_a_run_takes_8_bit_adam_over_from_the_checkpoint_that_it_names(settings):
+    source = train(**settings(name="source", rank=2, use_8bit_adam=True, max_train_steps=1))
+    branch = train(**settings(rank=2, max_train_steps=2, resume_from_checkpoint=str(source / "checkpoint-1")))
+    assert [row["step"] for row in metrics(branch)] == [2]
+
+
 def test_steps_replayed_after_a_rollback_appear_once_in_the_metrics(settings):
     job = settings(rank=2, checkpointing_steps=2, max_train_steps=6)
     output = train(stop_at=4, **job)

@@ -11,7 +11,7 @@ from tests.harness import job_for, on_ranks
 from trainer.checkpoints import Checkpoints, Position
 from trainer.engine.state import Shard
 from trainer.engine.world import World
-from trainer.storage import Output
+from trainer.storage import Output, rate_limit
 
 PARAMETERS = {
     "unet.conv.weight": (37, 11, 3, 3),
@@ -81,6 +81,7 @@ join = functools.cache(World.join)
 
 def begin(job, cut="each", slots=ADAM):
     """On a rank: restore, as a worker does."""
+    rate_limit.WRITE_INTERVAL = 0  # a toy's checkpoints follow one another within milliseconds
     world = join()
     toy = Toy(world.rank, world.size, cut, slots)
     checkpoints = Checkpoints(job, Output(job), world)

@@ -19,7 +19,7 @@ from ..engine.state import EMA, WEIGHT, Shard, Stateful
 from ..engine.world import PATIENCE, World
 from ..errors import BadInput, Failure
 from ..job import Job
-from ..storage import Output, open_store
+from ..storage import Output, open_with_retries
 from ..storage.catalog import FOLDER, Saved, folder_of
 from ..storage.identity import identity_of, photos_digest
 from ..storage.manifest import Damaged, Manifest
@@ -84,7 +84,7 @@ class Checkpoints:
         shards = engine.shards()
         self._survey(shards)
         self._delivery.prepare()
-        choices, damage = candidates(self.job, self.output.store), []
+        choices, damage = candidates(self.job, self.output.retrying_store), []
         manifest = None
         while manifest is None:
             try:
@@ -161,6 +161,7 @@ class Checkpoints:
         self._saved_at, self._put_off = time.monotonic(), False
         self._timings["checkpoint_stall_seconds"] = self._saved_at - arrived
         self._pending = Pending(position.step, began, Patience(self.job.settings.upload_timeout), futures.Future())
+        self.output.saving_step = position.step
         arguments = self._pending, draft, writer, self._saved_at - arrived
         threading.Thread(target=self._deliver, args=arguments, name="checkpoint", daemon=True).start()
 
@@ -202,14 +203,17 @@ class Checkpoints:
     def _fill(self, shards: list[Shard], url: str, manifest: Manifest) -> None:
         if EMA not in manifest.tensors:
             shards = [replace(shard, slot=WEIGHT) if shard.slot == EMA else shard for shard in shards]
-        Checkpoint(open_store(url), "", manifest).fill(shards)
+        store = open_with_retries(url, self.job.settings.upload_timeout, reached=True)
+        Checkpoint(store, "", manifest).fill(shards)
 
     def _deliver(self, pending: Pending, draft: Manifest, writer: ShardWriter | None, stall: float) -> None:
         try:
             size = self._delivery.deliver(draft, writer, pending.patience)
         except BaseException as error:
+            self.output.saving_step = None
             pending.done.set_exception(error)
             return
+        self.output.saving_step = None
         seconds = self._timings["checkpoint_seconds"] = time.monotonic() - pending.began
         log.info(
             "Saved checkpoint-%d (%s) in %.1f s; training paused for %.1f s",

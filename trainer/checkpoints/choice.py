@@ -19,7 +19,7 @@ def candidates(job: Job, store: Store) -> Iterator[Saved]:
     """In the order in which to try them."""
     name = job.settings.resume_from_checkpoint
     if name != "latest" and not _went_on_from(name, job, store):
-        yield named_checkpoint(name, store)
+        yield named_checkpoint(name, store, job.settings.upload_timeout)
         return
     for saved in find_checkpoints(store).values():
         if saved.is_committed:

@@ -7,7 +7,7 @@ from functools import partial
 from ..engine.world import World
 from ..errors import BadInput, Failure
 from ..job import Job
-from ..storage import Output
+from ..storage import Output, Store
 from ..storage.catalog import Saved, find_checkpoints, folder_of
 from ..storage.claim import TAKEN_OVER
 from ..storage.folder import FolderStore
@@ -39,7 +39,7 @@ class Delivery:
         """The checkpoint that was resumed, if no save is to follow it."""
         self._superseded: set[int] = set()
         """Steps after the one that was resumed: they are damaged, or the user has gone back."""
-        self._run, self._attempt = on_leader(world, self._read_attempt)
+        self._run, self._attempt = on_leader(world, partial(_read_attempt, output.retrying_store))
 
     def prepare(self) -> None:
         if self.output.is_remote:
@@ -88,10 +88,13 @@ class Delivery:
         """Remove what cut-off saves have left."""
 
         def tidy() -> None:
-            found = find_checkpoints(self.store)
+            found = find_checkpoints(self.output.retrying_store)
             for saved in found.values():
                 if not saved.is_committed:
                     saved.remove()
+            self.output.stored_steps = frozenset(
+                step for step, saved in found.items() if saved.is_committed and resumed and step <= resumed.step
+            )
             if resumed is None:
                 return
             later = self._superseded = {step for step in found if found[step].is_committed and step > resumed.step}
@@ -116,19 +119,20 @@ class Delivery:
             # Without the rows of its steps, a resume would leave a gap in the metrics and spare the wrong checkpoint.
             for key in (METRICS, PREVIEWS):
                 if (self.staging.root / key).is_file():
-                    patience.retry(partial(self.store.upload, key, self.staging.root / key))
+                    patience.retry(partial(self.output.send, key))
             patience.retry(partial(self._commit, manifest))
 
         on_every_rank(self.world, upload)
         on_leader(self.world, commit)
 
     def _require_claim(self) -> None:
-        if self._read_attempt() not in ((self._run, self._attempt), (None, 0)):
+        if _read_attempt(self.store) not in ((self._run, self._attempt), (None, 0)):
             raise BadInput(TAKEN_OVER.format(self.store.url()))
 
     def _commit(self, manifest: Manifest) -> None:
         self._require_claim()
         self.store.write(folder_of(manifest.step) + MANIFEST, manifest.encode())
+        self.output.stored_steps = frozenset({*(self.output.stored_steps or ()), manifest.step})
 
     def _prune(self, newest: Manifest) -> None:
         """Superseded steps go too: they would pass for the latest, or take the place of a sound one."""
@@ -141,6 +145,7 @@ class Delivery:
             kept = earlier[: self.job.settings.checkpoints_total_limit or None]
             favourite = next((step for step in self.favourites if step in earlier), None)
             kept += [step for step in earlier if step in (self.origin, favourite)]
+            self.output.stored_steps = frozenset(kept)
             for step, saved in found.items():
                 if step == newest.step:
                     saved.remove_shards(but={file.name for file in newest.files})
@@ -148,10 +153,6 @@ class Delivery:
                     saved.remove()
         except Failure as error:
             log.warning("Older checkpoints stay until the next save. %s", error)
-
-    def _read_attempt(self) -> tuple[str | None, int]:
-        record = read_record(self.store)
-        return (record.run, record.attempt) if record else (None, 0)
 
     def _recover(self) -> None:
         """Finish the upload that an earlier attempt could not, if its files are all on these nodes."""
@@ -173,7 +174,8 @@ class Delivery:
         self._upload_and_commit(manifest, ours, patience)
 
     def _staged_manifest(self) -> Manifest | None:
-        stored = max((step for step, saved in find_checkpoints(self.store).items() if saved.is_committed), default=-1)
+        found = find_checkpoints(self.output.retrying_store)
+        stored = max((step for step, saved in found.items() if saved.is_committed), default=-1)
         for step, saved in find_checkpoints(self.staging).items():
             if saved.is_committed and step > stored:
                 try:
@@ -183,3 +185,8 @@ class Delivery:
                 if manifest.run == self._run:
                     return manifest
         return None
+
+
+def _read_attempt(store: Store) -> tuple[str | None, int]:
+    record = read_record(store)
+    return (record.run, record.attempt) if record else (None, 0)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..config import Settings
 from ..engine.state import WEIGHT, Shard
 from ..errors import BadInput
-from ..storage import Store, open_store
+from ..storage import Store, open_with_retries
 from ..storage.catalog import Saved, find_checkpoints
 from ..storage.manifest import DIGEST_SIZE, MANIFEST, Damaged, Manifest, ShardFile, piece_key
 from .layout import DTYPES
@@ -155,7 +155,7 @@ def _extents(offset: int, dtype: torch.dtype, destination: Tensor) -> Iterator[E
 
 def open_checkpoint(location: str | Path) -> Checkpoint:
     """The checkpoint at `location`, or the newest one of the output there. Nothing is copied to this machine's disk."""
-    store = open_store(location)
+    store = open_with_retries(location)
     if MANIFEST in store.list(MANIFEST):
         saved: Saved | None = Saved.at(store)
     else:

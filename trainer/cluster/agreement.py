@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.metadata
-import secrets
 import time
 from typing import Any
 
@@ -11,8 +10,8 @@ from ..config.groups.cluster import ClusterSettings
 from ..errors import BadInput, Failure
 from ..job import Job
 from ..photos import Subject
-from ..storage import Store, open_store
-from ..storage.claim import PROBE
+from ..storage import Store, open_store, open_with_retries
+from ..storage.claim import probe_key
 from .fleet import Fleet
 
 LIBRARIES = ("torch", "deepspeed", "diffusers", "transformers")
@@ -43,8 +42,7 @@ def check_shared_output(fleet: Fleet, location: str) -> None:
     """Each node saves its own shards, so a checkpoint is whole only if all write to one place. Collective."""
     if fleet.placement.nodes == 1:
         return
-    store = open_store(location)
-    key = f"{PROBE}-{secrets.token_hex(8)}"  # a new name, which no NFS client can remember as missing
+    store, key = open_with_retries(location), probe_key()
     try:
         if fleet.is_leader:
             fleet.attend(lambda: store.write(key, b""))
@@ -58,7 +56,7 @@ def check_shared_output(fleet: Fleet, location: str) -> None:
     finally:
         if fleet.is_leader:
             with contextlib.suppress(Failure):
-                fleet.see_through(lambda: store.delete([key]))
+                fleet.see_through(lambda: open_store(location).delete([key]))
 
 
 def _appears(store: Store, key: str) -> bool:

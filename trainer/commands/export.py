@@ -14,7 +14,7 @@ from ..models.checks import check_settings
 from ..models.layout import INDEX, LORA_FILE
 from ..models.single_file import SINGLE_FILE
 from ..reporting.console import progress
-from ..storage import is_remote, open_store
+from ..storage import is_remote, open_with_retries
 
 if TYPE_CHECKING:
     from ..checkpoints import Checkpoint
@@ -27,7 +27,7 @@ BASE_MODEL = ("revision", "variant", "base_pipeline")
 def main(argv: list[str]) -> int:
     chosen = {name: value for name, value in vars(_parser().parse_args(argv)).items() if value is not None}
     location, destination, weights = chosen.pop("checkpoint"), chosen.pop("destination"), chosen.pop("weights", None)
-    store = open_store(destination)
+    store = open_with_retries(destination)
     if taken := [name for name in (INDEX, LORA_FILE, SINGLE_FILE) if name in store.list(name)]:
         raise BadInput(f"{store.url(taken[0])} exists already. Remove it, or choose another DEST.")
 

@@ -11,7 +11,7 @@ from ..models import Model, layout
 from ..models.cache import cache_folder
 from ..models.opening import Opener
 from ..reporting.console import progress
-from ..storage import Store, is_remote, open_store
+from ..storage import Store, is_remote, open_with_retries
 from ..storage.scratch import human_size, require_space
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--work_dir", help="Scratch space, for converted files.")
     arguments = parser.parse_args(argv)
 
-    store = open_store(arguments.destination)
+    store = open_with_retries(arguments.destination)
     present = _fingerprint_in(store)
     model = Opener(cache_folder(arguments.work_dir), arguments.variant).open(
         arguments.model,

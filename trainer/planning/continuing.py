@@ -3,11 +3,12 @@
 import logging
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 
 from ..config import Settings
-from ..errors import Failure
-from ..storage import open_store
-from ..storage.catalog import complete_manifests
+from ..errors import BadInput, Failure
+from ..storage import open_with_retries
+from ..storage.catalog import complete_manifests, named_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -15,9 +16,13 @@ GLANCE_SECONDS = 5.0
 
 
 def continuing(settings: Settings) -> Settings:
-    """A run keeps the kind of optimizer state that it began with, whatever would now fit."""
-    newest = next(complete_manifests(open_store(settings.output_dir)), None)
-    return settings.with_defaults(use_8bit_adam=newest.settings.get("use_8bit_adam", False)) if newest else settings
+    """A run keeps the kind of optimizer state that its checkpoint has, whatever would now fit."""
+    store, name = open_with_retries(settings.output_dir, settings.upload_timeout), settings.resume_from_checkpoint
+    resumed = next(complete_manifests(store), None)
+    if name != "latest" and not (resumed and resumed.settings.get("resume_from_checkpoint") == name):
+        with suppress(BadInput):  # the claim refuses it, unless the run is finished and has no need of it
+            resumed = named_checkpoint(name, store, settings.upload_timeout).manifest()
+    return settings.with_defaults(use_8bit_adam=resumed.settings.get("use_8bit_adam", False)) if resumed else settings
 
 
 def continuing_if_in_reach(settings: Settings) -> Settings:
@@ -34,5 +39,6 @@ def continuing_if_in_reach(settings: Settings) -> Settings:
     try:
         return answer.result(GLANCE_SECONDS)
     except (Failure, FileNotFoundError, TimeoutError):
-        log.warning("%s cannot be read from here, so this plan is for a new run.", settings.output_dir)
+        named = "" if settings.resume_from_checkpoint == "latest" else f" or {settings.resume_from_checkpoint}"
+        log.warning("%s%s cannot be read from here, so this plan is for a new run.", settings.output_dir, named)
         return settings

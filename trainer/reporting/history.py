@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from io import BytesIO
 from pathlib import Path
@@ -12,7 +13,7 @@ from ..job import Job
 from ..storage import Output
 from ..storage.output import METRICS, PREVIEWS
 from .journal import Journal, replace_file
-from .verdict import Preview, judge
+from .verdict import Preview, Verdict, judge
 
 ATTEMPTS = "attempts.jsonl"
 THUMBNAIL_SIDE = 320
@@ -28,7 +29,7 @@ class History:
         # A run that starts afresh may have other photos or prompts than the attempt before, so it previews again.
         self._previews = Journal(output.folder / PREVIEWS, last_step=start_step or -1)
         self.previews = [Preview.model_validate(row) for row in self._previews.rows]
-        self.verdict = judge(self.previews)
+        self._verdict = judge(self.previews)
         self.step = start_step
         self.state = "running"
 
@@ -38,6 +39,16 @@ class History:
         shape = {"nodes": job.nodes, "ranks": job.world_size, "device": device}
         self.attempts.append({"step": start_step, "started": started, **shape, "run_id": self.run_id})
         output.publish(ATTEMPTS)
+
+    @property
+    def verdict(self) -> Verdict:
+        return replace(self._verdict, stored=self.output.stored_steps)
+
+    def best_once_saved(self, step: int) -> int | None:
+        """What will be recommended if `step` is saved, and the save that is under way ends well."""
+        saving = self.output.saving_step  # read first: it is stored before it stops being this
+        stored = self.output.stored_steps
+        return replace(self._verdict, stored=None if stored is None else {*stored, saving or step, step}).recommended
 
     def add_step(self, step: int, row: Mapping[str, float]) -> None:
         self.step = step
@@ -53,11 +64,12 @@ class History:
                 self.output.publish(name, _thumbnail_of(name))
         self.previews.append(Preview(step=step, pictures=files, scores=scores))
         self._previews.append(self.previews[-1].model_dump())
-        self.verdict = judge(self.previews)
+        self._verdict = judge(self.previews)
 
     def find_thumbnail(self, name: str) -> Path | None:
+        """Training does not wait out an outage for this: the next sync asks again."""
         path = self.output.folder / _thumbnail_of(name)
-        return path if path.exists() else self.output.retrieve(_thumbnail_of(name))
+        return path if path.exists() else self.output.retrieve(_thumbnail_of(name), wait=False)
 
     def publish(self) -> None:
         self.output.publish(METRICS, PREVIEWS)

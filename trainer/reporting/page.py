@@ -46,13 +46,14 @@ class Page:
 
     def render(self) -> str:
         history, job = self.history, self.job
-        best = history.verdict.recommended
+        verdict = history.verdict  # once, since an upload may end meanwhile
+        best = verdict.recommended
         last_step = max(job.settings.max_train_steps, history.step)
         return self._template.render(
             history=history,
             job=job,
             settings=job.settings,
-            verdict=history.verdict,
+            verdict=verdict,
             rule=RULE,
             version=__version__,
             now=datetime.now(UTC),
@@ -61,7 +62,7 @@ class Page:
             last_step=last_step,
             facts=self._facts(),
             photos=self._photos,
-            previews=self._previews(),
+            previews=self._previews(best),
             score_names={name: title for name, (title, _) in SCORES.items() if self._scores(name)},
             score_charts=self._score_charts(last_step),
             curves=self._curves(last_step),
@@ -91,18 +92,18 @@ class Page:
             for subject in self.job.subjects
         ]
 
-    def _previews(self) -> dict[str, list[tuple[Preview, list[str]]]]:
+    def _previews(self, best: int | None) -> dict[str, list[tuple[Preview, list[str]]]]:
         """For each prompt, its pictures at each of the steps on show."""
         by_prompt: dict[str, list[tuple[Preview, list[str]]]] = {}
-        for preview in self._chosen_previews():
+        for preview in self._chosen_previews(best):
             for prompt, names in preview.pictures.items():
                 found = filter(None, map(self.history.find_thumbnail, names[:MOST_SEEDS]))
                 by_prompt.setdefault(prompt, []).append((preview, [_inline(path.read_bytes()) for path in found]))
         return by_prompt
 
-    def _chosen_previews(self) -> list[Preview]:
+    def _chosen_previews(self, best: int | None) -> list[Preview]:
         """Evenly spread from the first to the last, with the recommended one."""
-        previews, best = self.history.previews, self.history.verdict.recommended
+        previews = self.history.previews
         spread = {round(index * (len(previews) - 1) / (MOST_STEPS - 1)) for index in range(MOST_STEPS)}
         return [preview for index, preview in enumerate(previews) if index in spread or preview.step == best]
 

@@ -33,7 +33,7 @@ class Reporter:
         self.history.add_step(step, row)
         for tracker in self._trackers:
             tracker.step(step, row)
-        if time.monotonic() >= self._next_sync:
+        if time.monotonic() >= self._next_sync or self.history.verdict.recommended != self._recommended:
             self.sync()
 
     def preview(self, step: int, pictures: Mapping[str, Sequence[Image.Image]], scores: dict[str, float]) -> None:
@@ -41,7 +41,7 @@ class Reporter:
         history.add_preview(step, pictures, scores)
         preview, verdict = history.previews[-1], history.verdict
         for tracker in self._trackers:
-            tracker.preview(preview, verdict.recommended)
+            tracker.preview(preview, history.best_once_saved(step))
         shown = (f"{name.replace('_', ' ')} {score:.3f}" for name, score in preview.scores.items())
         log.info("Preview at step %d: %s", step, ", ".join(shown))
         if verdict.overfitted and not before.overfitted:
@@ -54,6 +54,7 @@ class Reporter:
 
     def sync(self) -> None:
         """Bring the output up to date, which matters when it is a bucket."""
+        self._recommended = self.history.verdict.recommended
         self.history.publish()
         for tracker in self._trackers:
             self.output.publish(*tracker.flush())

@@ -1,7 +1,7 @@
 """What the previews' scores say: which step to use, and whether the run has gone too far."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict, field_validator
@@ -12,7 +12,7 @@ LEAST_VARIETY = 0.5  # of the photos'
 MOST_CLASS_DRIFT = 0.5  # of the way from the first preview to the photos
 
 RULE = (
-    "The recommended step is the one most like the photos, among those that keep "
+    "The recommended step is the one most like the photos, among those with a checkpoint that keep "
     f"{LEAST_PROMPT_FIDELITY:.0%} of the first preview's prompt fidelity and "
     f"{LEAST_VARIETY:.0%} of the photos' own variety. If none does, it is the earliest."
 )
@@ -42,10 +42,12 @@ class Verdict:
     """The steps that show signs of overfitting, with those signs."""
     drifted: list[int]
     """The steps at which the plain class prompt yields the subject."""
+    stored: Collection[int] | None = None
+    """The steps that have a checkpoint, if that is known. No other is recommended."""
 
     @property
     def recommended(self) -> int | None:
-        return next(iter(self.ranking), None)
+        return next((step for step in self.ranking if self.stored is None or step in self.stored), None)
 
 
 def judge(previews: Sequence[Preview]) -> Verdict:

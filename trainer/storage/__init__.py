@@ -4,7 +4,18 @@ from .claim import Claim, claim
 from .locations import is_remote, open_store
 from .mirror import local_copy
 from .output import Output
+from .retry import open_with_retries
 from .scratch import work_folders
 from .store import Store
 
-__all__ = ["Claim", "Output", "Store", "claim", "is_remote", "local_copy", "open_store", "work_folders"]
+__all__ = [
+    "Claim",
+    "Output",
+    "Store",
+    "claim",
+    "is_remote",
+    "local_copy",
+    "open_store",
+    "open_with_retries",
+    "work_folders",
+]

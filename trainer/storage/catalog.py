@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..errors import BadInput
-from .locations import open_store
 from .manifest import MANIFEST, SHARD_NAME, Damaged, Manifest
+from .retry import open_with_retries
 from .store import Entry, Store
 
 FOLDER = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
@@ -84,10 +84,10 @@ def complete_manifests(store: Store) -> Iterator[Manifest]:
             continue
 
 
-def named_checkpoint(name: str, output: Store) -> Saved:
+def named_checkpoint(name: str, output: Store, timeout: float) -> Saved:
     """What --resume_from_checkpoint names: one of the output's checkpoints, or a location."""
     name = name.rstrip("/")
-    saved = Saved.at(output, f"{name}/") if FOLDER.fullmatch(name) else Saved.at(open_store(name))
+    saved = Saved.at(output, f"{name}/") if FOLDER.fullmatch(name) else Saved.at(open_with_retries(name, timeout))
     if not saved.is_committed:
         steps = sorted(step for step, other in find_checkpoints(output).items() if other.is_committed)
         choices = ", ".join(["latest", *(folder_of(step).rstrip("/") for step in steps)])

@@ -1,10 +1,11 @@
 """The launcher's part: check the output before any worker starts, hold it while they run, and record how it ended."""
 
+import json
 import logging
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from threading import Event
 from typing import TYPE_CHECKING
@@ -12,21 +13,23 @@ from typing import TYPE_CHECKING
 from ..errors import BadInput, Failure, Stopped
 from .catalog import complete_manifests, find_checkpoints, named_checkpoint
 from .identity import identity_of, photos_digest, recipe_changes, require_same_run
-from .lease import Flag, Lease
+from .lease import Lease
 from .locations import is_remote, open_store
-from .output import EXPORT_MARKERS, output_folder
+from .output import EXPORT_MARKERS, PREVIEWS, output_folder
 from .record import Record, State
+from .retry import Flag, open_with_retries
 from .scratch import require_space
-from .store import Store
+from .store import Store, read_if_present
 
 if TYPE_CHECKING:
     from ..job import Job
 
 log = logging.getLogger(__name__)
 
-WRITE_CHECK = ".dreamfleet/write-check"
 PROBE = ".dreamfleet/probe"
-"""How the names begin by which nodes learn that they share the output."""
+"""How the names begin by which nodes learn that they can write to the output, and share it."""
+CACHES = ("text", "latents")
+"""The folders in a node's cache that workers fill before the first step."""
 TAKEN_OVER = "Another job took over {} while this one could not renew its lease, so this one stops writing."
 
 
@@ -41,9 +44,11 @@ class Claim:
 @contextmanager
 def claim(job: "Job", leader: bool, stop: Flag) -> Iterator[Claim]:
     """Leave by an exception, `Stopped` or another, unless the run has finished: its message is recorded."""
-    store = open_store(job.settings.output_dir)
+    store = open_with_retries(job.settings.output_dir, job.settings.upload_timeout, stop=stop)
     if not leader:
-        _check_write_access(store)
+        key = probe_key()
+        store.write(key, b"")
+        store.delete([key])
         yield Claim()
         return
 
@@ -54,15 +59,15 @@ def claim(job: "Job", leader: bool, stop: Flag) -> Iterator[Claim]:
         previous = found
         return _next_attempt(store, job, found)
 
-    lease = Lease(store, stop)
-    record = lease.acquire(begin)
+    lease = Lease(open_store(job.settings.output_dir), stop)
+    record = lease.acquire(store, begin)
     if record is None:
         yield Claim(finished=True)
         return
     try:
-        _check_write_access(store)
+        # Those of killed launchers, and a new name: the lease has proved that we may write, but not that we may delete.
+        store.delete([*store.list(PROBE), probe_key()])
         store.sweep()
-        store.delete(store.list(PROBE))  # of a launcher that was killed
         if is_remote(job.settings.output_dir) and (previous is None or previous.run != record.run):
             shutil.rmtree(output_folder(job), ignore_errors=True)
         _check_space(job, record.step)
@@ -85,6 +90,11 @@ def claim(job: "Job", leader: bool, stop: Flag) -> Iterator[Claim]:
         raise BadInput(TAKEN_OVER.format(store.url()))
 
 
+def probe_key() -> str:
+    """A new name each time: no two nodes write the same key, and no NFS client can remember it as missing."""
+    return f"{PROBE}-{secrets.token_hex(8)}"
+
+
 def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record | None:
     """The record of the attempt that is about to begin, or None if there is no need for one."""
     settings = job.settings
@@ -105,7 +115,7 @@ def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record |
 
     if settings.resume_from_checkpoint != "latest":
         if not newest or newest.settings.get("resume_from_checkpoint") != settings.resume_from_checkpoint:
-            named = named_checkpoint(settings.resume_from_checkpoint, store)
+            named = named_checkpoint(settings.resume_from_checkpoint, store, settings.upload_timeout)
             manifest = named.manifest()
             require_same_run(manifest.identity, manifest.settings, job, named.url)
     elif not any(saved.is_committed for saved in find_checkpoints(store).values()):
@@ -120,6 +130,10 @@ def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record |
     previous = previous or Record(run=secrets.token_hex(8), state="stopped")
     step = newest.step if newest else previous.step
     idle = step == previous.first_step and previous.state != "finished" and not recipe_changes(previous.settings, job)
+    # Against the most so far, so that filling a wiped disk again and again is no gain.
+    most = previous.progress if idle else {}
+    progress = {name: max(count, most.get(name, 0)) for name, count in _progress(store, job, step).items()}
+    idle = idle and all(count == most.get(name, 0) for name, count in progress.items())
     return Record(
         run=previous.run,
         state="running",
@@ -127,6 +141,7 @@ def _next_attempt(store: Store, job: "Job", previous: Record | None) -> Record |
         first_step=step,
         attempt=previous.attempt + 1,
         idle_attempts=previous.idle_attempts + 1 if idle else 0,
+        progress=progress,
         identity=identity_of(job),
         settings=settings.model_dump(mode="json"),
     )
@@ -145,9 +160,17 @@ def _has_export(store: Store) -> bool:
     return any(marker in store.list(marker) for marker in EXPORT_MARKERS)
 
 
-def _check_write_access(store: Store) -> None:
-    store.write(WRITE_CHECK, b"")
-    store.delete([WRITE_CHECK])
+def _progress(store: Store, job: "Job", step: int) -> dict[str, int]:
+    """What attempts have left besides checkpoints, and the next need not make again."""
+    previews = 0
+    for line in (read_if_present(store, PREVIEWS) or b"").splitlines():
+        with suppress(ValueError, TypeError, KeyError):  # the last row may be half written
+            previews += 0 < json.loads(line)["step"] <= step  # the others are made again
+    return {
+        "class_images": sum(len(subject.class_photos) for subject in job.subjects),
+        "previews": previews,
+        "cached": sum(1 for name in CACHES for _ in (job.cache_dir / name).glob("*/*.safetensors")),
+    }
 
 
 def _check_space(job: "Job", step: int) -> None:

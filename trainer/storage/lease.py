@@ -5,10 +5,11 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import BadInput, Failure, Stopped
 from .record import RECORD, Holder, Record
+from .retry import Flag
 from .store import Store, read_if_present
 
 log = logging.getLogger(__name__)
@@ -20,10 +21,6 @@ TERMS_TO_WAIT = 2
 """A replacement often starts a little before the job that it replaces is told to stop."""
 
 
-class Flag(Protocol):
-    def is_set(self) -> bool: ...
-
-
 class Lease:
     def __init__(self, store: Store, stop: Flag) -> None:
         self.store = store
@@ -33,15 +30,18 @@ class Lease:
         self._released = threading.Event()
         self._writing = threading.Lock()
 
-    def acquire(self, begin: Callable[[Record | None], Record | None]) -> Record | None:
-        """Wait until the output is free, then store and hold what `begin` makes of its record, unless that is None."""
+    def acquire(self, store: Store, begin: Callable[[Record | None], Record | None]) -> Record | None:
+        """Wait until the output is free, then store and hold what `begin` makes of its record, unless that is None.
+
+        `store` is the same place as the lease's own, and may wait out an outage, which a renewal must not.
+        """
         while True:
-            content = self._wait_until_free()
+            content = self._wait_until_free(store)
             record = begin(Record.decode(content))
             if record is None:
                 return None
             record = record.model_copy(update={"holder": self._renewed()})
-            if self.store.swap(RECORD, content, record.encode()):
+            if store.swap(RECORD, content, record.encode()):
                 self._record = record
                 threading.Thread(target=self._keep_renewing, name="lease", daemon=True).start()
                 return record
@@ -58,12 +58,12 @@ class Lease:
     def stop_renewing(self) -> None:
         self._released.set()
 
-    def _wait_until_free(self) -> bytes | None:
+    def _wait_until_free(self, store: Store) -> bytes | None:
         seen: bytes | None = None
         arrived = changed = time.monotonic()
         while True:
             asked = time.monotonic()
-            content = read_if_present(self.store, RECORD)
+            content = read_if_present(store, RECORD)
             record = Record.decode(content)
             holder = record.holder if record else None
             if holder is None or holder.is_known_dead():

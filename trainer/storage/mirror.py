@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ..errors import BadInput, Failure
 from .folder import FolderStore, locked
-from .locations import is_remote, open_store
+from .locations import is_remote
+from .retry import open_with_retries
 from .scratch import human_size, require_space
 from .store import Entry, is_contained
 
@@ -23,7 +24,7 @@ def local_copy(location: str | Path, cache_dir: Path, select: Callable[[str], bo
 
     The mirror of a prefix without keys is an empty folder.
     """
-    store = open_store(location)
+    store = open_with_retries(location)
     if not is_remote(location):
         return Path(location).expanduser().absolute()
     home = cache_dir / "mirrors" / hashlib.sha256(store.url().encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..errors import Failure
 from .folder import disk_errors
 from .locations import is_remote, open_store
-from .retry import Patience
+from .retry import Patience, open_with_retries
 
 if TYPE_CHECKING:
     from ..job import Job
@@ -29,6 +29,12 @@ def output_folder(job: "Job") -> Path:
 class Output:
     def __init__(self, job: "Job") -> None:
         self.store = open_store(job.settings.output_dir)
+        self.retrying_store = open_with_retries(job.settings.output_dir, job.settings.upload_timeout, reached=True)
+        """The same place, for work that the job waits for and cannot do without."""
+        self.stored_steps: frozenset[int] | None = None
+        """Of the checkpoints that are complete in the output. The leader knows them, from the restore on."""
+        self.saving_step: int | None = None
+        """Of the checkpoint that is on its way there."""
         self.is_remote = is_remote(job.settings.output_dir)
         self.folder = output_folder(job)
         with disk_errors(self.folder):
@@ -39,6 +45,8 @@ class Output:
         self._sending: tuple[str, ...] | None = None
         self._sent: set[str] = set()
         self._error: Exception | None = None
+        self._log_lock = threading.Lock()
+        self._log_versions: dict[str, tuple[int, int]] = {}
 
     def publish(self, *relative: str | Path) -> None:
         """Send files of `folder` to the bucket, in order and in the background."""
@@ -52,12 +60,24 @@ class Output:
                 self._sending = self._queue.pop(0)
                 threading.Thread(target=self._drain, name="publish", daemon=True).start()
 
-    def retrieve(self, relative: str | Path) -> Path | None:
-        """Bring a file of an earlier attempt into `folder`."""
+    def send(self, key: str) -> None:
+        """Upload a file of `folder` now. Reports and checkpoints both send the logs, which go once for each change."""
+        file = self.folder / key
+        if key not in (METRICS, PREVIEWS):
+            self.store.upload(key, file)
+            return
+        with self._log_lock:
+            stat = file.stat()
+            if self._log_versions.get(key) != (version := (stat.st_size, stat.st_mtime_ns)):
+                self.store.upload(key, file)
+                self._log_versions[key] = version
+
+    def retrieve(self, relative: str | Path, *, wait: bool = True) -> Path | None:
+        """Bring a file of an earlier attempt into `folder`. Without `wait`, an outage is an error at once."""
         file = self.folder / relative
         if self.is_remote:
             try:
-                self.store.download(str(relative), file)
+                (self.retrying_store if wait else self.store).download(str(relative), file)
             except FileNotFoundError:
                 file.unlink(missing_ok=True)
         return file if file.is_file() else None
@@ -82,7 +102,7 @@ class Output:
                 if keys[-1] == PIPELINE_INDEX:
                     self._patience.retry(partial(self._withdraw_pipeline, keys))
                 for key in keys:
-                    self._patience.retry(partial(self.store.upload, key, self.folder / key))
+                    self._patience.retry(partial(self.send, key))
                     self._sent.add(key)
             except Exception as error:
                 self._error = error

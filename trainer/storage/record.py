@@ -60,7 +60,9 @@ class Record(Stored):
     cause: str | None = None
     attempt: int = 0
     idle_attempts: int = 0
-    """How many attempts in a row, before the last, began at `first_step` too."""
+    """How many attempts in a row, before the last, began at `first_step` too and gained nothing else."""
+    progress: dict[str, int] = Field(default_factory=dict)
+    """The most class images, previews and cached tensors that any attempt at `first_step` began with."""
     identity: dict[str, Any] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
     holder: Holder | None = None

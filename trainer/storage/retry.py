@@ -4,11 +4,13 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Protocol, TypeVar
 
-from ..errors import Failure
-from .store import Denied, Unreachable
+from ..errors import Failure, Stopped
+from .locations import is_remote, open_store
+from .store import Denied, Entry, Store, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +19,15 @@ T = TypeVar("T")
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
 WARN_EVERY = 60.0
+TIMEOUT = 600.0
+"""Where no --upload_timeout applies."""
+
+_reached: set[str] = set()
+"""The buckets that have answered this process."""
+
+
+class Flag(Protocol):
+    def is_set(self) -> bool: ...
 
 
 class GaveUp(Failure):
@@ -26,8 +37,9 @@ class GaveUp(Failure):
 class Patience:
     """Without limit while the work is in the background, and `timeout` seconds of failure once someone waits."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = TIMEOUT if timeout is None else timeout
+        self._setting = "" if timeout is None else " (--upload_timeout)"
         self._awaited_since = math.inf
         self._nudge = threading.Event()
 
@@ -35,20 +47,84 @@ class Patience:
         self._awaited_since = min(self._awaited_since, time.monotonic())
         self._nudge.set()
 
-    def retry(self, action: Callable[[], T]) -> T:
+    def retry(self, action: Callable[[], T], errors: tuple[type[Failure], ...] = (Unreachable, Denied)) -> T:
+        """By default a refusal is retried too: credentials that have expired may yet be renewed."""
         pause, failing_since, warned = FIRST_PAUSE, math.inf, -math.inf
         while True:
             try:
                 return action()
-            except (Unreachable, Denied) as error:  # credentials that have expired may yet be renewed
+            except errors as error:
                 now = time.monotonic()
                 failing_since = min(failing_since, now)
                 left = max(failing_since, self._awaited_since) + self.timeout - now
                 if left <= 0:
-                    raise GaveUp(f"{error} Gave up after {now - failing_since:.0f} s (--upload_timeout).") from None
+                    raise GaveUp(f"{error} Gave up after {now - failing_since:.0f} s{self._setting}.") from None
                 if now - warned > WARN_EVERY:
                     warned = now
                     log.warning("%s Still trying.", error)
                 self._nudge.wait(min(pause, left))
                 self._nudge.clear()
                 pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def open_with_retries(
+    location: str | Path, timeout: float | None = None, *, reached: bool = False, stop: Flag | None = None
+) -> Store:
+    """For transfers that someone waits for. Each rides out an outage of `timeout` seconds, unless `stop` is set.
+
+    A refusal fails at once, and so does a bucket that has never answered, since the endpoint may be wrong. A worker
+    passes `reached`: its launcher has had the answer.
+    """
+    store = open_store(location)
+    return RetryingStore(store, timeout, reached, stop) if is_remote(location) else store
+
+
+class RetryingStore:
+    def __init__(self, store: Store, timeout: float | None, reached: bool, stop: Flag | None) -> None:
+        self._store, self._timeout, self._stop = store, timeout, stop
+        self._bucket = store.url().split("/")[2]
+        if reached:
+            _reached.add(self._bucket)
+
+    def url(self, key: str = "") -> str:
+        return self._store.url(key)
+
+    def list(self, prefix: str = "") -> dict[str, Entry]:
+        return self._retry(lambda: self._store.list(prefix))
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
+        return self._retry(lambda: self._store.read(key, start, stop))
+
+    def write(self, key: str, content: bytes) -> None:
+        self._retry(lambda: self._store.write(key, content))
+
+    def swap(self, key: str, expected: bytes | None, content: bytes) -> bool:
+        return self._retry(lambda: self._store.swap(key, expected, content))
+
+    def upload(self, key: str, file: Path) -> None:
+        self._retry(lambda: self._store.upload(key, file))
+
+    def download(self, key: str, file: Path) -> None:
+        self._retry(lambda: self._store.download(key, file))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        if every := tuple(keys):
+            self._retry(lambda: self._store.delete(every))
+
+    def sweep(self) -> None:
+        self._retry(self._store.sweep)
+
+    def _retry(self, action: Callable[[], T]) -> T:
+        def attempt() -> T:
+            try:
+                return action()
+            except Unreachable as error:
+                if self._stop and self._stop.is_set():
+                    raise Stopped(f"Stopped while waiting for the bucket. {error}") from None
+                raise
+
+        patience = Patience(self._timeout)
+        patience.hurry()
+        result = patience.retry(attempt, (Unreachable,)) if self._bucket in _reached else action()
+        _reached.add(self._bucket)
+        return result

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,9 @@ from s3transfer.manager import TransferManager
 from urllib3.exceptions import HTTPError
 
 from ..errors import Failure
+from . import rate_limit
 from .folder import replacing
+from .rate_limit import rate_limited
 from .store import Denied, Entry, Unreachable, read_if_present
 
 log = logging.getLogger(__name__)
@@ -83,6 +86,7 @@ class S3Store:
                 ) from None
         events: Any = self.client.meta.events  # the stubs do not know that a handler may answer
         events.register("needs-retry.s3.GetObject", _retry_broken_error)
+        events.register("needs-retry.s3", _retry_too_many_requests)
 
     def url(self, key: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{key}".rstrip("/")
@@ -123,10 +127,18 @@ class S3Store:
                     raise
 
     def write(self, key: str, content: bytes) -> None:
+        with rate_limited(self.url(key)):
+            self._put(key, content)
+
+    def _put(self, key: str, content: bytes) -> None:
         with self._errors(key):
             self.client.put_object(**self._address(key), Body=content)
 
     def swap(self, key: str, expected: bytes | None, content: bytes) -> bool:
+        with rate_limited(self.url(key), inherited=expected is not None):
+            return self._swap(key, expected, content)
+
+    def _swap(self, key: str, expected: bytes | None, content: bytes) -> bool:
         try:
             with self._errors(key):
                 found, tag = self._get(key)
@@ -145,15 +157,16 @@ class S3Store:
                     raise
                 if (found := read_if_present(self, key)) != expected:
                     return found == content  # an answer was lost, and botocore's second attempt met its first
-                self.write(key, content)  # the service cannot do conditions, so comparing is all that there is
+                self._put(key, content)  # the service cannot do conditions, so comparing is all that there is
         return True
 
     def upload(self, key: str, file: Path) -> None:
         if file.stat().st_size < PART:
-            self.write(key, file.read_bytes())  # a snapshot: logs grow while they are sent
+            with rate_limited(self.url(key)):
+                self._put(key, file.read_bytes())  # a snapshot: logs grow while they are sent
             return
         self.write(UPLOADS + key, b"")
-        with self._errors(key), self._transfers() as transfers:
+        with rate_limited(self.url(key)), self._errors(key), self._transfers() as transfers:
             transfers.upload(str(file), self.bucket, self.prefix + key).result()
         self._abort_uploads(key)
 
@@ -170,7 +183,7 @@ class S3Store:
         # One request a key: the bulk call needs a checksum on which the services disagree.
         def delete(key: str) -> None:
             try:
-                with self._errors(key):
+                with rate_limited(self.url(key)), self._errors(key):
                     self.client.delete_object(**self._address(key))
             except FileNotFoundError:
                 pass
@@ -218,6 +231,13 @@ def _retry_broken_error(response: Any, attempts: int, **_: Any) -> float | None:
     if response is None or (answer := response[0]).status_code < 300 or attempts >= ATTEMPTS:
         return None
     return 0.1 if len(answer.content) < int(answer.headers.get("Content-Length", 0)) else None
+
+
+def _retry_too_many_requests(response: Any, attempts: int, **_: Any) -> float | None:
+    """The pause after a 429, as when two jobs race for a lease. botocore retries only the codes that AWS uses."""
+    if response is None or response[0].status_code != 429 or attempts >= ATTEMPTS:
+        return None
+    return rate_limit.WRITE_INTERVAL * (1 + random.random())
 
 
 def _code(error: ClientError) -> str:

@@ -10,7 +10,7 @@ from ..job import Job
 from ..photos import Photo, Subject, describe
 from ..reporting.console import progress
 from ..seeds import derive_seed
-from ..storage import is_remote, open_store
+from ..storage import is_remote, open_store, open_with_retries
 from .crew import Crew
 from .sampling import Sampler
 
@@ -41,6 +41,7 @@ def _completed(subject: Subject, job: Job, crew: Crew, sampler: Sampler) -> tupl
 
 def _generate(prompt: str, seeds: list[int], location: str, job: Job, crew: Crew, sampler: Sampler) -> list[Photo]:
     folder = job.work_dir / "class-images" if is_remote(location) else Path(location)
+    store = open_with_retries(location, job.settings.upload_timeout, reached=True)
     with progress("Class images", len(seeds), unit="image") as meter:
         for done, pictures in sampler.turns([(prompt, seed) for seed in seeds]):
             files = {_name(seeds[index]): _png(picture) for index, picture in pictures.items()}
@@ -48,7 +49,7 @@ def _generate(prompt: str, seeds: list[int], location: str, job: Job, crew: Crew
                 open_store(str(folder)).write(name, content)
             if is_remote(location):
                 for name, content in files.items():
-                    open_store(location).write(name, content)
+                    store.write(name, content)
             meter.advance(done)
     crew.world.barrier()
     return [describe(folder / _name(seed)) for seed in seeds]

@@ -63,12 +63,13 @@ class Previews:
 
     def wants_checkpoint(self, step: int) -> bool:
         """Whether the preview just made is the best so far, so that its weights are worth having."""
-        return step in self._ranking[:1]
+        return step == self._best
 
     def _agree(self) -> None:
         """Learn from rank 0 where the previews stand, which after a restart only it knows."""
-        latest, ranking = -1, []
+        latest, best, ranking = -1, None, []
         if self.reporter and (history := self.reporter.history).previews:
             latest, ranking = history.previews[-1].step, history.verdict.ranking
-        self._latest, self._ranking = self.world.gather((latest, ranking))[0]
-        self.checkpoints.keep(*self._ranking)
+            best = history.best_once_saved(latest)
+        self._latest, self._best, ranking = self.world.gather((latest, best, ranking))[0]
+        self.checkpoints.keep(*ranking)
