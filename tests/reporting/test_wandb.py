@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.harness import metrics, train
@@ -176,6 +177,53 @@ def test_training_outlives_a_client_that_hangs_or_dies(paper_job, caplog, blow, 
         take_steps(reporter, 1, 2000)  # more than a pipe holds
     assert notice in caplog.text
     assert client.poll() is not None
+
+
+def terminate_client_and_service(reporter):
+    """As Slurm does, which signals every process of a job."""
+    client = psutil.Process(reporter._trackers[0]._client.pid)
+    for process in (client, *client.children(recursive=True)):
+        process.terminate()
+
+
+def test_sigterm_to_every_process_loses_no_row_and_marks_the_run_preempted(paper_job, server, monkeypatch):
+    monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
+    job = paper_job(report_to="wandb")
+    with attempt(job, state="failed") as reporter:  # so that the server has rows which are not this attempt's
+        take_steps(reporter, 1, 2)
+    shutil.rmtree(job.work_dir)
+    with attempt(job, start_step=2) as reporter:
+        take_steps(reporter, 3, 4)
+        wait_until(lambda: len(server.history) == 4)
+        take_steps(reporter, 5, 6)
+        terminate_client_and_service(reporter)
+        take_steps(reporter, 7, 7)
+    assert [step for step, _ in losses(map(json.loads, server.history))] == [1, 2, 3, 4, 5, 6, 7]
+    assert (server.preempting, server.exit_code) == (True, 75)
+    assert not kept_runs(job)
+
+
+def test_sigterm_to_every_process_leaves_one_whole_offline_run(paper_job, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "trainer")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    job = paper_job(report_to="wandb")
+    with attempt(job) as reporter:
+        take_steps(reporter, 1, 3)
+        wait_until(lambda: "is kept in the output" in caplog.text)
+        assert reporter._trackers[0].flush()
+        terminate_client_and_service(reporter)
+    [records] = kept_runs(job)
+    assert [row["step"] for row in history(records)] == [1, 2, 3]
+    assert of_kind(records, "preempting") and of_kind(records, "exit")[0].exit_code == 75
+
+
+def test_disabled_mode_records_nothing_and_warns_of_nothing(paper_job, server, caplog, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    job = paper_job(report_to="wandb")
+    with attempt(job) as reporter:
+        take_steps(reporter, 1, 2)
+    assert "W&B" not in caplog.text
+    assert not kept_runs(job) and not server.received
 
 
 def test_a_missing_key_is_caught_before_training(paper_job, server, monkeypatch, tmp_path):

@@ -38,10 +38,14 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.state, self.closed = "up", threading.Event()
         self.received, self.runs, self.history = [], [], []
+        self.preempting, self.exit_code = False, None
 
     def answer(self, path, body):
         if path.endswith("/file_stream"):
-            chunk = json.loads(body).get("files", {}).get("wandb-history.jsonl", {"offset": 0, "content": []})
+            update = json.loads(body)
+            self.preempting |= bool(update.get("preempting"))
+            self.exit_code = update.get("exitcode", self.exit_code)
+            chunk = update.get("files", {}).get("wandb-history.jsonl", {"offset": 0, "content": []})
             self.history[chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
         if path != "/graphql":
             return {}

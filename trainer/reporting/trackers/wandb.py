@@ -66,6 +66,8 @@ class WandB:
         self._scratch = job.work_dir.absolute() / "wandb"
         self._scratch.mkdir(parents=True, exist_ok=True)
         self._unsent: Path | None = None
+        self._kept_as = ""
+        """Its folder in the output. A run that the client has to record again replaces the first copy."""
         self._messages: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         environment = {name: value for name, value in os.environ.items() if CLIENT_VARIABLES.fullmatch(name)}
         with (self._scratch / "client.log").open("w") as errors:
@@ -110,7 +112,7 @@ class WandB:
             return []
         copied = []
         for file in [*run.glob("files/media/**/*.*"), *run.glob("*.wandb")]:
-            name = f"wandb/{file.relative_to(run.parent).as_posix()}"
+            name = f"{self._kept_as}/{file.relative_to(run).as_posix()}"
             copy = self._folder / name
             with contextlib.suppress(FileNotFoundError):  # the client is still moving it into place
                 if not copy.exists() or copy.stat().st_size != file.stat().st_size:
@@ -137,6 +139,12 @@ class WandB:
             while message := self._messages.get():
                 print(json.dumps(message), file=pipe, flush=True)
 
+    def _keep(self, run: Path) -> None:
+        if not self._kept_as:
+            self._kept_as = f"wandb/{run.name}"
+            log.info("The W&B run is kept in the output. To upload it from there: wandb sync %s", self._kept_as)
+        self._unsent = run
+
     def _listen(self) -> None:
         assert self._client.stdout
         with self._client.stdout as pipe:
@@ -145,7 +153,7 @@ class WandB:
                 if kind == "done":
                     return
                 if kind == "unsent":
-                    self._unsent = Path(text)
+                    self._keep(Path(text))
                 elif kind in ("info", "warning"):
                     log.log(logging.INFO if kind == "info" else logging.WARNING, "%s", text)
         log.warning("The W&B client ended early; training goes on without it. See %s", self._scratch / "client.log")

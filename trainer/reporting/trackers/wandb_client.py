@@ -7,15 +7,20 @@ import ssl
 import sys
 import threading
 import time
+import traceback
 import urllib.error
 import urllib.request
 from contextlib import suppress
 from http.client import HTTPException
+from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Literal
 
+import psutil
+
 EXIT_CODES = {"finished": 0, "stopped": 75, "failed": 1}
+SERVICE_RESTARTS = 4
 
 Message = dict[str, Any]
 Limits = dict[str, float]
@@ -29,14 +34,86 @@ def main(limits: Limits) -> None:
     ended = threading.Event()
     threading.Thread(target=receive, args=(messages, ended, limits), daemon=True).start()
 
-    run = start(messages.get(), ended, limits)
-    while (message := messages.get())["kind"] != "end":
+    # W&B's service, wandb-core, quits at SIGTERM even if that is ignored or blocked, and drops what it has not sent.
+    sender = Sender(messages, ended, limits)
+    for restart in range(SERVICE_RESTARTS + 1):
         try:
-            record(run, message)
-        except Exception as error:
-            say("warning", f"W&B did not take a {message['kind']}: {error}")
-    finish(run, message["state"])
+            sender.send_all(restart)
+            break
+        except (Exception, SystemExit):  # `wandb.teardown` exits with a dead service's code
+            if restart == SERVICE_RESTARTS:
+                raise
+            traceback.print_exc()
+            drop_service()
     say("done")
+
+
+class Sender:
+    """Keeps every message, so that a new service can be given those that the last one lost."""
+
+    def __init__(self, messages: SimpleQueue[Message], ended: threading.Event, limits: Limits) -> None:
+        self._messages, self._ended, self._limits = messages, ended, limits
+        self._start = messages.get()
+        self._taken: list[Message] = []
+        self._offline = False
+        self._earlier_rows: int | None = None
+        """How many the server had from the job's earlier attempts."""
+
+    def send_all(self, restart: int) -> None:
+        # W&B names a run's folder by the second, and refuses one that exists.
+        folder = Path(self._start["folder"], f"restart-{restart}" if restart else "")
+        folder.mkdir(exist_ok=True)
+        run = start(self._start | {"folder": str(folder)}, self._ended, self._limits, offline=self._offline)
+        services = psutil.Process().children()
+        self._offline = run.offline
+        rows = rows_on_server(run)
+        if self._earlier_rows is None:
+            self._earlier_rows = rows
+        arrived = rows - self._earlier_rows
+
+        for message in chain(self._taken.copy(), iter(self._take, None)):
+            require_alive(services)
+            if message["kind"] == "end":
+                finish(run, message["state"])
+                require_alive(services)
+                return
+            if message["kind"] == "log" and arrived > 0:
+                arrived -= 1
+                continue
+            try:
+                record(run, message)
+            except ConnectionError:
+                raise
+            except Exception as error:
+                require_alive(services)
+                say("warning", f"W&B did not take a {message['kind']}: {error}")
+
+    def _take(self) -> Message:
+        self._taken.append(self._messages.get())
+        return self._taken[-1]
+
+
+def rows_on_server(run: Any) -> int:
+    if not run.resumed:
+        return 0
+    run.log({}, commit=False)  # adds no row; until something is logged, `step` is 0 even in a resumed run
+    return int(run.step)
+
+
+def require_alive(services: list[psutil.Process]) -> None:
+    if any(service.status() == psutil.STATUS_ZOMBIE for service in services):
+        raise ChildProcessError("wandb-core has ended")
+
+
+def drop_service() -> None:
+    import wandb
+
+    for service in psutil.Process().children():
+        service.kill()
+        service.wait()
+    with suppress(Exception, SystemExit):
+        wandb.teardown()
+    os.environ.pop("WANDB_SERVICE", None)
 
 
 def receive(messages: SimpleQueue[Message], ended: threading.Event, limits: Limits) -> None:
@@ -49,7 +126,7 @@ def receive(messages: SimpleQueue[Message], ended: threading.Event, limits: Limi
     os.killpg(os.getpid(), signal.SIGKILL)  # as the worker would have, were it alive
 
 
-def start(message: Message, ended: threading.Event, limits: Limits) -> Any:
+def start(message: Message, ended: threading.Event, limits: Limits, *, offline: bool) -> Any:
     """Join the job's run. During an outage, messages wait; if it outlasts the attempt, they go to an offline run."""
     for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):  # the home folder may be read-only
         os.environ.setdefault(variable, message["folder"])
@@ -58,12 +135,13 @@ def start(message: Message, ended: threading.Event, limits: Limits) -> Any:
     chosen = wandb.setup().settings
     if chosen.mode == "disabled":
         return init(message, chosen, limits)
-    if chosen.mode not in ("offline", "dryrun") and comes_up(chosen.base_url, ended, limits):
+    if not offline and chosen.mode not in ("offline", "dryrun") and comes_up(chosen.base_url, ended, limits):
         try:
             run = init(message, chosen, limits)
             say("info", f"W&B run: {run.url}")
             return run
         except wandb.Error as error:
+            require_alive(psutil.Process().children())
             say("warning", f"W&B did not start the run, so it is recorded offline: {error}")
             wandb.teardown()  # or else the run's id counts as in use
     run = init(message, chosen, limits, mode="offline")
@@ -145,9 +223,7 @@ def finish(run: Any, state: str) -> None:
 
 
 def keep(run: Any) -> None:
-    folder = Path(run.settings.sync_dir)
-    say("unsent", str(folder))
-    say("info", f"The W&B run is kept in the output. To upload it from there: wandb sync wandb/{folder.name}")
+    say("unsent", run.settings.sync_dir)
 
 
 def say(kind: str, text: str = "") -> None:
