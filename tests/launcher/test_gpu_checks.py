@@ -85,7 +85,7 @@ def refused(stage, launchers, code=2):
     return lines[0]
 
 
-def one_launcher_each(stage, environ, source, each=lambda rank: {}):
+def one_launcher_each(stage, environ, source):
     def variables(rank):
         if source == "torchrun":
             found = Placement("", ("localhost",), (2,), 0, "127.0.0.1", stage.port).variables(rank)
@@ -93,23 +93,38 @@ def one_launcher_each(stage, environ, source, each=lambda rank: {}):
         task = {"STEP_ID": "0", "STEP_NODELIST": "localhost", "STEP_TASKS_PER_NODE": "2", "LOCALID": str(rank)}
         return {f"SLURM_{name}": value for name, value in task.items()}
 
-    return [stage.start(environ | variables(rank) | each(rank), main_process_port=stage.port) for rank in range(2)]
+    return [stage.start(environ | variables(rank), main_process_port=stage.port) for rank in range(2)]
 
 
 def test_more_workers_than_gpus_are_refused(stage, machine):
     assert "3 workers and 2 visible GPUs" in refused(stage, [stage.start(machine(gpus=2), nproc_per_node=3)])
 
 
-@pytest.mark.parametrize(("source", "more"), [("torchrun", {"SLURM_GPUS_PER_TASK": "1"}), ("slurm", {})])
-def test_more_launchers_than_gpus_are_refused(stage, machine, source, more):
-    assert "2 workers and 1 visible GPU" in refused(stage, one_launcher_each(stage, machine() | more, source))
+def test_more_launchers_than_gpus_are_refused(stage, machine):
+    launchers = one_launcher_each(stage, machine() | {"SLURM_GPUS_PER_TASK": "1"}, "torchrun")
+    assert "2 workers and 1 visible GPU" in refused(stage, launchers)
 
 
 @pytest.mark.parametrize(
-    "each", [lambda rank: {"SLURM_GPUS_PER_TASK": "1"}, lambda rank: {"CUDA_VISIBLE_DEVICES": str(rank)}]
+    ("scheduler", "seen", "environ", "is_refused"),
+    [
+        ("mpi", 1, {}, True),
+        ("mpi", 1, {"CUDA_VISIBLE_DEVICES": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, True),
+        ("mpi", 1, {"CUDA_VISIBLE_DEVICES": "3"}, False),
+        ("mpi", 1, {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, False),
+        ("slurm", 2, {"SLURM_TRES_PER_TASK": "cpu=8"}, True),
+        ("slurm", 2, {"SLURM_TRES_BIND": "gres/gpu:per_task:2"}, False),
+    ],
 )
-def test_tasks_that_each_see_their_own_gpu_are_not_refused(stage, machine, each):
-    workers = trains(stage, one_launcher_each(stage, machine(), "slurm", each), 2)
+def test_the_last_of_four_launchers_counts_the_nodes_gpus(monkeypatch, scheduler, seen, environ, is_refused):
+    monkeypatch.setattr(sharing, "visible_gpus", lambda: [H100] * seen)
+    placement = Placement(scheduler, ("a",), (4,), 0, "a", 29500, local_rank=3)
+    assert bool(sharing.too_few_gpus(placement, environ)) == is_refused
+
+
+@pytest.mark.parametrize("more", [{}, {"SLURM_GPUS_PER_TASK": "1", "DREAMFLEET_SHARE_GPUS": "true"}])
+def test_tasks_that_each_see_their_own_gpu_are_not_refused(stage, machine, more):
+    workers = trains(stage, one_launcher_each(stage, machine() | more, "slurm"), 2)
     assert not any("NCCL_HOSTID" in worker for worker in workers)
 
 
@@ -178,6 +193,12 @@ def test_what_can_run_is_not_refused(stage, machine, kind, flags):
 
 def test_a_broken_driver_does_not_mean_the_cpu(stage, machine):
     assert "error 803" in refused(stage, [stage.start(machine(error=803))], code=1)
+
+
+def test_gpus_that_were_granted_but_are_not_visible_are_mentioned(stage, machine):
+    launcher = stage.start(machine(error=100))
+    trains(stage, [launcher], 1)
+    assert "was given GPUs but sees none" in launcher.said
 
 
 def test_the_real_torch_is_asked_for_its_kernels(stage, machine):

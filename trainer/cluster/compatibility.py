@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 import os
 import re
 import runpy
@@ -14,6 +15,10 @@ from typing import NamedTuple
 from ..errors import BadInput, Failure
 from .gpus import Gpu, driver
 
+log = logging.getLogger(__name__)
+
+EXPOSE_GPUS = "In a container, pass --gpus all to Docker or --nv to Apptainer, or request nvidia.com/gpu."
+SIGNS_OF_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 OR_CPU = "To run on the CPU instead, give --cpu."
 OLDEST_DRIVERS = {12: 525, 13: 580}
 IMAGES = {
@@ -38,11 +43,17 @@ def require_usable_gpus(local_ranks: Iterable[int]) -> None:
             f"The NVIDIA driver does not work: {found.error}. "
             f"Run nvidia-smi. Reload the driver or reboot the node. {OR_CPU}"
         )
+    if not found.gpus and was_given_gpus():
+        log.warning("This job was given GPUs but sees none, so it runs on the CPU. %s", EXPOSE_GPUS)
     if not (found.gpus and found.cuda and (torch := installed_torch())):
         return
     for gpu in sorted({found.gpus[local_rank % len(found.gpus)] for local_rank in local_ranks}):
         if reason := _why_unusable(torch, found.cuda, gpu):
             raise BadInput(f"{reason} {_remedy(found.cuda, gpu)} {OR_CPU}")
+
+
+def was_given_gpus() -> bool:
+    return any(os.environ.get(name, "") not in ("", "-1") for name in SIGNS_OF_GPUS)
 
 
 def installed_torch() -> Torch | None:

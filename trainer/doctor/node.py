@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..cluster import Placement, fabric
-from ..cluster.compatibility import require_usable_gpus
+from ..cluster.compatibility import EXPOSE_GPUS, require_usable_gpus, was_given_gpus
 from ..cluster.environment import threads_per_worker
 from ..cluster.gpus import driver
 from ..cluster.sharing import too_few_gpus
@@ -17,8 +17,6 @@ from ..storage.scratch import human_size
 from .findings import Finding
 
 ROOMY_DISK = 50e9
-EXPOSE_GPUS = "In a container, pass --gpus all to Docker or --nv to Apptainer, or request nvidia.com/gpu."
-SIGNS_OF_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 
 
 def check_node(placement: Placement, work_dir: Path, output_dir: str | None, share_gpus: bool = False) -> list[Finding]:
@@ -32,7 +30,7 @@ def _gpus(placement: Placement, share_gpus: bool) -> Iterator[Finding]:
     if found.error:
         yield Finding("problem", "driver", found.error, "Run nvidia-smi. Reload the driver or reboot the node.")
     elif found.cuda is None:
-        promised = any(os.environ.get(name, "") not in ("", "-1") for name in SIGNS_OF_GPUS)
+        promised = was_given_gpus()
         text = "no NVIDIA driver, " + ("although this job was given GPUs" if promised else "so training is on the CPU")
         yield Finding("warning", "driver", text, f"Install one. {EXPOSE_GPUS}")
     else:
