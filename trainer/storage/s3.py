@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,6 @@ from s3transfer.manager import TransferManager
 from urllib3.exceptions import HTTPError
 
 from ..errors import Failure
-from . import rate_limit
 from .folder import replacing
 from .rate_limit import rate_limited
 from .store import Denied, Entry, Unreachable, read_if_present
@@ -86,7 +84,6 @@ class S3Store:
                 ) from None
         events: Any = self.client.meta.events  # the stubs do not know that a handler may answer
         events.register("needs-retry.s3.GetObject", _retry_broken_error)
-        events.register("needs-retry.s3", _retry_too_many_requests)
 
     def url(self, key: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{key}".rstrip("/")
@@ -231,13 +228,6 @@ def _retry_broken_error(response: Any, attempts: int, **_: Any) -> float | None:
     if response is None or (answer := response[0]).status_code < 300 or attempts >= ATTEMPTS:
         return None
     return 0.1 if len(answer.content) < int(answer.headers.get("Content-Length", 0)) else None
-
-
-def _retry_too_many_requests(response: Any, attempts: int, **_: Any) -> float | None:
-    """The pause after a 429, as when two jobs race for a lease. botocore retries only the codes that AWS uses."""
-    if response is None or response[0].status_code != 429 or attempts >= ATTEMPTS:
-        return None
-    return rate_limit.WRITE_INTERVAL * (1 + random.random())
 
 
 def _code(error: ClientError) -> str:
