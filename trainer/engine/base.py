@@ -17,14 +17,9 @@ from .exchange import exchanged
 from .fp8 import Fp8Linear
 from .optimizers import Rule
 from .packs import Partition
-from .state import EMA, WEIGHT, Scalars, Shard, Weights
+from .state import EMA, READERS, WEIGHT, Scalars, Shard, Weights, fill
 from .units import Assembly
 from .world import World
-
-READERS = 8
-"""Threads that read weights at once: one cannot keep a fast disk or the GPU's bus busy."""
-PIECE = 2**21
-"""Elements in one read: few enough that buffers are reused, since fresh pages cost more than the copy."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +43,8 @@ class Engine(ABC):
 
     def load(self, weights: Weights, *, frozen: bool = True) -> None:
         """Fill the trained weights, and the frozen ones too. A rank reads only the elements that it holds."""
-
-        def fill(shard: Shard) -> None:
-            for start in range(shard.start, shard.stop, PIECE):
-                piece = weights.read(shard.name, start, min(start + PIECE, shard.stop))
-                shard.values.narrow(0, start - shard.start, len(piece)).copy_(piece)
-
+        fill(_weight_shards([*self.masters, *(self._frozen() if frozen else ())]), weights)
         with ThreadPoolExecutor(READERS) as readers:
-            list(readers.map(fill, _weight_shards([*self.masters, *(self._frozen() if frozen else ())])))
             list(readers.map(lambda layer: layer.load(weights), self.fp8_layers if frozen else ()))
         for average, master in zip(self._averages, self.masters, strict=False):
             average.copy_(master.weights.detach())

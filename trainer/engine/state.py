@@ -1,5 +1,7 @@
 """Training state as checkpoints see it: ranges of logical tensors, with no trace of how an engine packs them."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,6 +9,10 @@ from torch import Tensor
 
 WEIGHT = "weight"
 EMA = "ema"
+READERS = 8
+"""Threads that read weights at once: one cannot keep a fast disk or the GPU's bus busy."""
+PIECE = 2**21
+"""Elements in one read: few enough that buffers are reused, since fresh pages cost more than the copy."""
 
 Scalars = dict[str, int | float]
 
@@ -47,3 +53,15 @@ class Weights(Protocol):
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """The elements `[start, stop)` of the flattened tensor, on the CPU, in the precision they were stored in."""
+
+
+def fill(shards: Iterable[Shard], weights: Weights) -> None:
+    """Copy the stored elements into the shards. The host never holds more than a piece for each reader."""
+
+    def fill_one(shard: Shard) -> None:
+        for start in range(shard.start, shard.stop, PIECE):
+            piece = weights.read(shard.name, start, min(start + PIECE, shard.stop))
+            shard.values.narrow(0, start - shard.start, len(piece)).copy_(piece)
+
+    with ThreadPoolExecutor(READERS) as readers:
+        list(readers.map(fill_one, shards))

@@ -6,10 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from ..export.components import load
+from ..engine.state import WEIGHT, Shard, fill
+from ..export.components import build_empty, load
+from ..export.weights import BaseWeights
 from ..families.base import Family, Tensors
 from ..job import Job
+from ..models import Model
 from ..models.catalog import tokenizer_of
 from .cache import Cache
 from .crew import Crew
@@ -29,7 +33,8 @@ class Prompts:
             self._caches.append(cache)
             if missing := cache.missing(wanted, crew):
                 tokenizer = load(model, tokenizer_of(name), family.dtype, device)
-                encoder = None if trains else load(model, name, family.dtype, device)
+                is_needed = not trains and crew.world.rank < len(missing)  # the other ranks get no prompt
+                encoder = load_encoder(model, name, family.dtype, device) if is_needed else None
                 cache.fill(f"Prompts ({name})", missing, partial(_encode, family, name, tokenizer, encoder), crew)
                 del encoder
                 release_memory()
@@ -37,6 +42,21 @@ class Prompts:
     def __call__(self, prompts: Sequence[str]) -> Tensors:
         rows = [{key: value for cache in self._caches for key, value in cache.get(each).items()} for each in prompts]
         return {key: torch.stack([row[key] for row in rows]) for key in sorted(rows[0])}
+
+
+def load_encoder(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """Straight to the device. transformers would hold all of it on the host, once for each of a node's ranks."""
+    encoder: Any = build_empty(model, name)
+    in_fp32 = set(encoder._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()  # T5's overflow in fp16
+    shards = []
+    for key, parameter in encoder.named_parameters():
+        values = torch.empty_like(
+            parameter, dtype=torch.float32 if in_fp32 & set(key.split(".")) else dtype, device=device
+        )
+        shards.append(Shard(f"{name}.{key}", WEIGHT, tuple(values.shape), 0, values.view(-1)))
+        torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))  # tied weights stay tied
+    fill(shards, BaseWeights(model))
+    return encoder.to(device).eval()
 
 
 def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, prompt: str) -> Tensors:
