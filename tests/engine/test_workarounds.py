@@ -12,6 +12,7 @@ from tests.harness import job_for, metrics, on_ranks, train
 from tests.training.oracle import batches_of
 from trainer.engine import kernels
 from trainer.engine.build import build_engine
+from trainer.engine.world import PATIENCE
 from trainer.export.weights import BaseWeights
 from trainer.families import family_for
 from trainer.training.memory import allocator_settings
@@ -129,3 +130,14 @@ def allocator_settings_in_force():
 def test_a_users_allocator_settings_come_after_ours(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:128")
     assert on_ranks(1, allocator_settings_in_force) == ["pinned_max_round_threshold_mb:64,max_split_size_mb:128"]
+
+
+def timeout_of_deepspeeds_group(job):
+    world = batches_of(job)._crew.world
+    engine = load_engine(job, world, Trainee(job, family_for(job.model, job.settings)))
+    group = engine._zero.dp_process_group
+    return group is torch.distributed.group.WORLD, group._get_backend(world.device).options._timeout
+
+
+def test_the_group_that_deepspeed_clones_has_our_timeout(settings):
+    assert on_ranks(1, timeout_of_deepspeeds_group, job_for(**settings(zero_stage=2))) == [(False, PATIENCE)]

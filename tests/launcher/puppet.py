@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -44,6 +45,9 @@ def work(stop):
         deadline = time.monotonic() + 7
         while time.monotonic() < deadline:
             ctypes.PyDLL(None).usleep(100)
+    if order == "abort":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
     if order in ERRORS:
         raise ERRORS[order]
     return None

@@ -141,7 +141,7 @@ def test_workers_that_share_a_gpu_are_separate_hosts_to_nccl(stage, machine, mon
 def test_sharing_leaves_alone_real_networks_the_users_variables_and_enough_gpus(monkeypatch):
     def nccl(slots, **environ):
         placement = Placement("slurm", ("a", "b"), (slots, slots), 1, "a", 29500)
-        values = environment.worker_variables(placement, "192.0.2.1", environ | {sharing.SHARE_GPUS: "1"})[0]
+        values = environment.worker_variables(placement, "192.0.2.1", environ, share_gpus=True)[0]
         return {name: value for name, value in values.items() if name.startswith("NCCL_")}
 
     monkeypatch.setattr(sharing, "visible_gpus", lambda: [H100] * 2)
@@ -231,3 +231,11 @@ def test_demo_refuses_an_old_driver_unless_asked_for_the_cpu(machine, dreamfleet
     command = (machine(cuda=11080, torch=None), "demo", *flags)
     assert "give --cpu" in dreamfleet(*command).ends_with(2).last_line  # also with a torch built without CUDA
     assert "--resolution that divides" in dreamfleet(*command, "--cpu").ends_with(2).last_line
+
+
+@pytest.mark.parametrize(("workers", "code", "text"), [(2, 75, "NCCL's watchdog"), (1, 1, "killed by SIGABRT")])
+def test_an_abort_among_gpu_ranks_asks_for_a_restart(stage, machine, workers, code, text):
+    launcher = stage.start(machine(gpus=workers))
+    stage.running(workers)
+    stage.order("abort", 0)
+    assert text in launcher.ends_with(code).last_line

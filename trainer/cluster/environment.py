@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import network
 from .placement import Placement
-from .sharing import SHARE_GPUS, workers_per_gpu
+from .sharing import workers_per_gpu
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +20,15 @@ CGROUP = Path("/sys/fs/cgroup")
 FOREIGN = ("TORCHELASTIC_", "ACCELERATE_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "MPI_LOCAL")
 
 
-def worker_variables(placement: Placement, address: str, environ: Mapping[str, str]) -> dict[int, dict[str, str]]:
+def worker_variables(
+    placement: Placement, address: str, environ: Mapping[str, str], share_gpus: bool = False
+) -> dict[int, dict[str, str]]:
     """What is set for each local rank. `address` is this node's on the network where the nodes met."""
     defaults = {"OMP_NUM_THREADS": str(threads_per_worker(placement, environ))}
     # Left alone, gloo offers the address of the host's name, which is often 127.0.1.1, or none that resolves.
     if interface := network.interfaces().get(network.LOOPBACK if placement.nodes == 1 else address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    if sharing := bool(environ.get(SHARE_GPUS)) and workers_per_gpu(placement, environ) > 1:
+    if sharing := share_gpus and workers_per_gpu(placement, environ) > 1:
         defaults["NCCL_IB_DISABLE"] = "1"
         if interface and (placement.nodes == 1 or network.is_loopback(address)):
             defaults["NCCL_SOCKET_IFNAME"] = interface

@@ -27,7 +27,7 @@ from .fleet import Fleet
 from .hub import LINGER_SECONDS
 from .outcome import Outcome
 from .placement import Placement
-from .sharing import SHARE_GPUS, too_few_gpus
+from .sharing import too_few_gpus
 from .signals import StopFlag
 from .workers import module_command, run_workers
 
@@ -81,7 +81,6 @@ def place(settings: ClusterSettings) -> Placement:
     except BadInput as error:
         record(Outcome.of(error), settings.outcome_file)
         raise
-    os.environ[SHARE_GPUS] = "1" if settings.share_gpus else ""  # the workers' variables derive from ours
     if placement.nodes > 1 and not placement.local_rank:
         where = f"Node {placement.node_rank} of {placement.shape} ({placement.scheduler})"
         log.info("%s, on %s. Node 0 logs the progress.", where, socket.gethostname())

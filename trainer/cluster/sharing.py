@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from .gpus import visible_gpus
 from .placement import Placement
 
-SHARE_GPUS = "DREAMFLEET_SHARE_GPUS"
 SLURM_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 

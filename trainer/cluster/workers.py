@@ -18,6 +18,7 @@ from .channel import Channel, Stopwatch
 from .environment import PACKAGE, inherited, loosen_binding, render, worker_variables
 from .fabric import MOUNT_SHARED_MEMORY, FabricWatch
 from .fleet import Fleet
+from .gpus import visible_gpus
 from .lifeline import DESCRIPTOR
 from .outcome import CONTINUE, Ended, Kind, Outcome, cause_among
 from .signals import signals_held
@@ -49,7 +50,7 @@ def run_workers(
         port = fleet.agree(note=reserved.getsockname()[1])
         placement = replace(fleet.placement, master_port=port)
         loosen_binding(placement)
-        variables = worker_variables(placement, fleet.address, os.environ)
+        variables = worker_variables(placement, fleet.address, os.environ, fleet.settings.share_gpus)
         fabric = FabricWatch(placement, folder, os.environ)
         variables[placement.local_ranks[0]] |= fabric.variables
         render(placement, variables, folder)
@@ -103,6 +104,7 @@ def _watch(fleet: Fleet, workers: list["Worker"], fabric: FabricWatch, revoked: 
 class Worker:
     def __init__(self, command: Sequence[str], environ: dict[str, str]) -> None:
         self.name = f"Rank {environ['RANK']}"
+        self._has_peers = environ["WORLD_SIZE"] != "1"
         ours, theirs = socket.socketpair()
         # In a session of its own, it hears of Ctrl-C only from us, and its children can be ended with it.
         with theirs, signals_held():
@@ -152,6 +154,9 @@ class Worker:
     def _death(self, code: int) -> Outcome:
         if code >= 0:
             return Outcome(Kind.FAILED, f"{self.name} exited with code {code} and no report. Its own output is above.")
+        if code == -signal.SIGABRT and self._has_peers and visible_gpus():
+            cause = "as NCCL's watchdog does when a collective times out or fails. Its own output is above"
+            return Outcome(Kind.LOST, f"{self.name} was aborted, {cause}. {CONTINUE}")
         advice = next((text for number, text in DEATHS.items() if number == -code), "Its own output is above.")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         return Outcome(Kind.FAILED, f"{self.name} was killed by {name}. {advice}")

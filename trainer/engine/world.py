@@ -28,14 +28,17 @@ class World:
     def join(cls) -> Self:
         """Meet the other ranks, as named by the variables that the launcher set."""
         local_rank = int(os.environ["LOCAL_RANK"])
-        device, backend, patience = torch.device("cpu"), "gloo", PATIENCE
+        device, backend = torch.device("cpu"), "gloo"
         if torch.cuda.is_available():
             # Where the scheduler gives each task a GPU of its own, that GPU is device 0 whatever the local rank.
             device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(device)
-            backend, patience = "nccl", GPU_PATIENCE
-        dist.init_process_group(backend, timeout=patience)
-        control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
+            backend = "nccl"
+        # As torch's defaults, since DeepSpeed makes groups of its own and names no timeout for them.
+        dist.distributed_c10d.default_pg_timeout = PATIENCE
+        dist.distributed_c10d.default_pg_nccl_timeout = GPU_PATIENCE
+        dist.init_process_group(backend)
+        control = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
         return cls(dist.get_rank(), dist.get_world_size(), local_rank, device, control)
 
     @property

@@ -114,6 +114,8 @@ def _accelerator(config: dict[str, Any], world: World) -> Any:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]  # left by `accelerate launch`, they would overrule the settings
+    if world.device.type == "cuda":  # DeepSpeed takes this for the device's index, even where a task sees one GPU
+        os.environ["LOCAL_RANK"] = str(world.device.index)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     if world.device.type == "cpu":
         PartialState(cpu=True)  # or else each CPU rank believes that it is alone
