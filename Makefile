@@ -4,12 +4,14 @@ VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' trainer/__init__.py)
 IMAGE ?= dreamfleet
 TAG ?= $(VERSION)
 
+GPU_TEST_PROCESSES ?= 6
+
 BIN := .venv/bin
 INSTALLED := .venv/installed
 # What test-cluster and test-image keep between runs: servers, the base image, built layers.
 export TEST_CACHE ?= /var/cache/dreamfleet
 
-.PHONY: help install demo test lint test-cluster test-image image push
+.PHONY: help install demo test lint test-gpu test-cluster test-image image push
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s%s\n", $$1, $$2 }' Makefile
@@ -33,6 +35,9 @@ lint: install ## check style, types and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-gpu: install ## test the fast paths, and several ranks over NCCL (one GPU is enough)
+	TESTS_USE_GPU=1 $(BIN)/pytest --numprocesses $(GPU_TEST_PROCESSES) --dist worksteal tests/gpu $(PYTEST_FLAGS)
 
 test-cluster: install ## test on real Slurm, MPI and MinIO (installs them: run as root on a spare Debian 12)
 	.ci/with-tools cluster $(BIN)/pytest tests/cluster $(PYTEST_FLAGS)

@@ -187,24 +187,28 @@ ARCHITECTURES: dict[str, dict[str, Network]] = {
 }
 
 
-def empty(kind: str, component: str, *, shrink: bool = False) -> nn.Module:
+def empty(kind: str, component: str, *, shrink: bool = False, **changes: Any) -> nn.Module:
     """One network of a pipeline, on the meta device."""
     network = ARCHITECTURES[kind][component]
-    config = network.config | (network.shrunk if shrink else {})
+    config = network.config | changes | (network.shrunk if shrink else {})
     with torch.device("meta"):
         if issubclass(network.architecture, diffusers.ModelMixin):
             return network.architecture(**config)
         return network.architecture(network.architecture.config_class(**config))
 
 
-def write(kind: str, folder: Path | str, device: torch.device | str, *, shrink: bool = False) -> Path:
+def write(kind: str, folder: Path | str, device: torch.device | str, *, shrink: bool = False, **denoiser: Any) -> Path:
     """Write a diffusers folder, drawing its weights on `device` one tensor at a time. `shrink` makes it a toy.
 
-    On the meta device the files are sparse: their headers are true, which is all that `plan` reads.
+    On the meta device the files are sparse: their headers are true, which is all that `plan` reads. `denoiser`
+    amends that network's config.
     """
     folder = Path(folder)
     dtype = torch.float32 if kind == "sd15" else torch.bfloat16
-    networks = {component: empty(kind, component, shrink=shrink).to(dtype) for component in ARCHITECTURES[kind]}
+    networks = {
+        component: empty(kind, component, shrink=shrink, **({} if index else denoiser)).to(dtype)
+        for index, component in enumerate(ARCHITECTURES[kind])
+    }
     shards: dict[Path, dict[str, Tensor]] = {}
     for component, network in networks.items():
         shards |= _lay_out(network, folder / component)

@@ -7,13 +7,14 @@ from typing import Any
 
 import diffusers
 import torch
-from safetensors import safe_open
 
 from trainer import photos
 from trainer.checkpoints import Position
 from trainer.engine.kernels import choose_kernels
 from trainer.engine.state import WEIGHT
+from trainer.export.weights import DTYPES, BaseWeights
 from trainer.families import family_for
+from trainer.models.opening import Opener
 from trainer.reporting.console import setup_logging
 from trainer.training.batches import Batches
 from trainer.training.crew import Crew
@@ -28,8 +29,8 @@ from .command import described, planned
 from .one_of_many import pretend
 
 
-def write_model(kind: str, folder: Path, shrink: bool) -> None:
-    architectures.write(kind, folder, "cuda" if torch.cuda.is_available() else "cpu", shrink=shrink)
+def write_model(kind: str, folder: Path, shrink: bool, denoiser: dict[str, Any] | None = None) -> None:
+    architectures.write(kind, folder, "cuda" if torch.cuda.is_available() else "cpu", shrink=shrink, **denoiser or {})
 
 
 def check_export(settings: dict[str, Any]) -> dict[str, Any]:
@@ -41,13 +42,13 @@ def check_export(settings: dict[str, Any]) -> dict[str, Any]:
         pipeline.load_lora_weights(output)
         changes = [weight for name, weight in pipeline.transformer.named_parameters() if "lora_B" in name][::16]
     else:
-        unet = diffusers.DiffusionPipeline.from_pretrained(output).unet
-        with safe_open(Path(base, "unet", "diffusion_pytorch_model.safetensors"), "pt") as before:
-            # Against the base in bf16 too, or a run with no master weights would pass by merely rounding them.
-            pairs = [
-                (unet.get_parameter(name), before.get_tensor(name)) for name in ("conv_in.weight", "conv_out.weight")
-            ]
-            changes = [(new - old) * (new != old.bfloat16()) for new, old in pairs]
+        model = Opener(output).open(str(base))
+        name, before = model.denoiser, BaseWeights(model)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(output, torch_dtype=DTYPES[model.dtype(name)])
+        matrices = [(key, new) for key, new in getattr(pipeline, name).named_parameters() if new.ndim > 1]
+        pairs = [(new, before.tensor(f"{name}.{key}")) for key, new in (matrices[0], matrices[-1])]
+        # Against the base in bf16 too, or a run with no master weights would pass by merely rounding them.
+        changes = [(new - old) * (new != old.bfloat16()) for new, old in pairs]
     if not (changes and all(change.isfinite().all() and change.any() for change in changes)):
         raise RuntimeError("the exported weights did not move")
     return {"export_loaded_by_stock_diffusers": True}

@@ -1,19 +1,16 @@
-"""Each path that only a GPU takes, against the plain one. Run with `TESTS_USE_GPU=1 pytest tests/gpu`."""
+"""Each path that only a GPU takes, against the plain one."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.gpu.nodes import without_tf32
 from tests.harness import master_weights, metrics, on_ranks, train
 from trainer.engine import kernels
 from trainer.engine.base import Engine
 
 EXACT = {"mixed_precision": "no", "adam_epsilon": 1e-4, "max_train_steps": 5, "gradient_accumulation_steps": 2}
-
-
-def without_tf32():
-    torch.backends.cudnn.allow_tf32 = False
 
 
 def losses(output):

@@ -121,7 +121,8 @@ def _become(argv, environment, kept):
     # Blanked, not closed: the launcher's objects live on here, and would close whatever took their numbers.
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in {int(name) for name in os.listdir("/dev/fd")} - {1, 2, nothing, *kept}:  # noqa: PTH208
-        os.dup2(nothing, descriptor)
+        if not os.path.realpath(f"/dev/fd/{descriptor}").startswith("/dev/nvidia"):  # NVML's, which NCCL goes on with
+            os.dup2(nothing, descriptor)
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = argv

@@ -93,3 +93,19 @@ def test_fp8_follows_the_exact_loss(settings, trade):
     lean = [row["loss"] for row in metrics(train(**settings(**job | trade)))]
     assert lean == pytest.approx(exact, rel=0.1)
     assert lean != exact
+
+
+def test_summing_32_gradients_in_bf16_costs_less_than_computing_them_in_bf16(settings):
+    """ZeRO accumulates in bf16, and stage 0 in fp32. docs/performance.md has the figures, which `-s` prints."""
+
+    def gradient(name, **options):
+        job = settings(name=name, max_train_steps=1, gradient_accumulation_steps=32, max_grad_norm=0, **options)
+        moments = master_weights(train(**job), "exp_avg")  # after one step, a tenth of the gradient
+        return torch.cat([moments[name].flatten() for name in sorted(moments)])
+
+    exact, plain = gradient("fp32"), gradient("bf16", mixed_precision="bf16")
+    of_computing = (plain - exact).norm() / exact.norm()
+    for stage in (1, 2, 3):
+        of_summing = (gradient(f"zero{stage}", mixed_precision="bf16", zero_stage=stage) - plain).norm() / plain.norm()
+        print(f"stage {stage}: summing {of_summing:.2%}, computing {of_computing:.2%}")
+        assert 0 < of_summing < of_computing

@@ -11,7 +11,7 @@ from ..config import Parser, Settings, parse
 from ..demo.pictures import draw_subject
 from ..errors import BadInput, Exit
 from ..photos import Subject, gather_subjects
-from ..storage import local_copy, open_store, work_folders
+from ..storage import local_copy, open_with_retries, work_folders
 from ..storage.record import read_record
 from .train import launch
 
@@ -71,7 +71,7 @@ def main(argv: Sequence[str]) -> int:
     sheet = io.BytesIO()
     export = local_copy(settings.output_dir, cache_dir, lambda key: not key.startswith("checkpoint-"))
     before_and_after(settings, subject, export).save(sheet, "PNG")
-    open_store(settings.output_dir).write(SHEET, sheet.getvalue())
+    open_with_retries(settings.output_dir).write(SHEET, sheet.getvalue())
     log.info("The photos, and the model's pictures before and after: %s/%s", settings.output_dir.rstrip("/"), SHEET)
     return Exit.FINISHED
 
@@ -82,7 +82,7 @@ def _photos_per_pass(settings: Settings) -> int:
 
 
 def _refuse_earlier_demo(output_dir: str) -> None:
-    record = read_record(open_store(output_dir))
+    record = read_record(open_with_retries(output_dir))
     base = Path(record.settings.get("pretrained_model_name_or_path", "")).name if record else ""
     if base.startswith("demo-model") and base != MODEL:
         raise BadInput(

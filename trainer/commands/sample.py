@@ -95,7 +95,7 @@ def _folder(text: str) -> Path:
 
 def _settings_of_run(arguments: Namespace, *, must_be_finished: bool) -> Settings:
     location = arguments.output_dir
-    record = read_record(storage.open_store(location))
+    record = read_record(storage.open_with_retries(location))
     if record is None:
         raise BadInput(f"{location} is not the output of a run. Give what was its --output_dir.")
     if must_be_finished and record.state != "finished":

@@ -87,7 +87,7 @@ class Bucket(Source):
         self._prefix = url
         if url.lower().endswith(WEIGHT_SUFFIXES):
             self._prefix, _, self.file = url.rpartition("/")
-        self._store = storage.open_store(self._prefix)
+        self._store = storage.open_with_retries(self._prefix)
         self._entries = self._store.list(self.file or "")
         if not self._entries or (self.file and self.file not in self._entries):
             raise BadInput(f"There is nothing at {url}. Check the URL, or put the model there with `dreamfleet fetch`.")

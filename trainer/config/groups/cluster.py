@@ -33,6 +33,6 @@ class ClusterSettings(Group):
     peer_timeout: Annotated[float, Field(ge=3)] = 40
     """Seconds of silence after which a node or a worker counts as lost. Slow work is not silence."""
     max_idle_restarts: PositiveInt = 5
-    """Give up, with exit code 2, when this many starts in a row have not gained a step."""
+    """Give up, with exit code 2, when this many starts in a row have stored no checkpoint, picture or cache."""
     outcome_file: str | None = None
     """A file that receives the whole job's exit code and its cause, on one line, for batch scripts to read."""

@@ -19,4 +19,4 @@ class OutputSettings(Group):
     resume_from_checkpoint: str = "latest"
     """The checkpoint to continue from: latest, a name such as checkpoint-500, or the folder or s3:// URL of one."""
     upload_timeout: PositiveFloat = 600
-    """Seconds to keep retrying a failing upload once the job has to wait for it."""
+    """Seconds to keep retrying a failing transfer once the job has to wait for it."""
