@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 
 from trainer import cli
-from trainer.cluster import Placement
+from trainer.cluster.placement import Placement
 from trainer.config import Settings
 from trainer.job import Job
-from trainer.planning import prepare, summary
+from trainer.plan import summary
+from trainer.plan.prepare import prepare
 
 
 def train(settings: dict[str, Any]) -> dict[str, Any]:

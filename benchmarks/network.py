@@ -3,13 +3,13 @@
 import tempfile
 from pathlib import Path
 
-from trainer.cluster import Placement
+from trainer.cluster.placement import Placement
+from trainer.commands.demo.pictures import draw_subject
 from trainer.config import Settings
-from trainer.demo.pictures import draw_subject
 from trainer.job import Layout
-from trainer.planning import prepare
-from trainer.planning.traffic import Traffic
-from trainer.planning.workload import Workload
+from trainer.plan.prepare import prepare
+from trainer.plan.traffic import Traffic
+from trainer.plan.workload import Workload
 
 from . import architectures
 

@@ -43,4 +43,4 @@ def pretend(ranks: int) -> Alone:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Alone(0, ranks, 0, device, dist.group.WORLD)
+    return Alone(0, ranks, 0, device, dist.group.WORLD, dist.group.WORLD)

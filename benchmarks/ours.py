@@ -8,21 +8,20 @@ from typing import Any
 import diffusers
 import torch
 
-from trainer import photos
-from trainer.checkpoints import Position
+from trainer import data
+from trainer.base.console import setup_logging
 from trainer.engine.kernels import choose_kernels
 from trainer.engine.state import WEIGHT
-from trainer.export.weights import DTYPES, BaseWeights
-from trainer.families import family_for
+from trainer.families.model import family_for
 from trainer.models.opening import Opener
-from trainer.reporting.console import setup_logging
-from trainer.training.batches import Batches
-from trainer.training.crew import Crew
-from trainer.training.loop import Loop
-from trainer.training.memory import gpu_budget
-from trainer.training.run import load_engine
-from trainer.training.text import Prompts
-from trainer.training.trainee import Trainee
+from trainer.models.weights import DTYPES, BaseWeights
+from trainer.train.batches import Batches
+from trainer.train.checkpoints import Position
+from trainer.train.loop import Loop
+from trainer.train.memory import gpu_budget
+from trainer.train.model import TrainingModel
+from trainer.train.runtime import Runtime
+from trainer.train.text import Prompts
 
 from . import architectures
 from .command import described, planned
@@ -79,25 +78,25 @@ def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]
     """`train`'s own planning, caches, engine and loop, without the checkpoint and the export at the end."""
     setup_logging(0)
     job, world = planned(settings, ranks), pretend(ranks)
-    own_part, crew = job.model_copy(update={"world_size": 1}), Crew(replace(world, size=1), 1, threading.Event())
+    own_part, runtime = job.model_copy(update={"world_size": 1}), Runtime(replace(world, size=1), 1, threading.Event())
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     with gpu_budget(job, world.device):
         family = family_for(job.model, job.settings)
-        prompts = Prompts(job, family, crew, photos.prompts(job.subjects, job.settings))
-        engine = load_engine(job, world, Trainee(job, family))
+        prompts = Prompts(job, family, runtime, data.prompts(job.subjects, job.settings))
+        engine = Runtime(world, 1, runtime.stop).load_engine(job, TrainingModel(job, family))
         batches = Batches(
-            own_part, family, crew, photos.Dataset(job.subjects, job.settings, job.model.multiple), prompts
+            own_part, family, runtime, data.Dataset(job.subjects, job.settings, job.model.multiple), prompts
         )
         batches.encode(range(job.settings.max_train_steps))
 
         watched = [shard.values[:4096] for shard in engine.shards() if shard.slot == WEIGHT]
         before, sink = [values.clone() for values in watched], _Unsaved()
-        Loop(own_part, crew, engine, batches, sink, sink, sink, Position(0, 0)).run()
+        Loop(own_part, runtime, engine, batches, sink, sink, sink, Position(0, 0)).run()
         if sum(not torch.equal(*pair) for pair in zip(before, watched, strict=True)) < len(watched) / 2:
             raise RuntimeError("the weights did not move")
         if profile:
             with torch.profiler.profile() as profiler:
-                engine.step(1, batches.at(0), dict.fromkeys(job.model.row.networks, 0.0)).tolist()
+                engine.step(1, batches.at(0), dict.fromkeys(job.model.spec.networks, 0.0)).tolist()
             print(
                 profiler.key_averages().table(sort_by="self_device_time_total", row_limit=60, max_name_column_width=90)
             )

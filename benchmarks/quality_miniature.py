@@ -17,8 +17,8 @@ import diffusers
 import torch
 from PIL import Image
 
-from trainer.reporting import contact_sheet
-from trainer.reporting.console import setup_logging
+from trainer.base.console import setup_logging
+from trainer.report.sheet import contact_sheet
 
 from . import quality_world as world
 from .quality import Case, dreamfleet, read_cases, table
@@ -43,7 +43,7 @@ COLUMNS = {"subject": 2, "place": 2, "subject_in_place": 2, "class_toys": 1, "cl
 def judge(pipeline: diffusers.FluxPipeline, case: Case) -> tuple[dict[str, float], list[Image.Image]]:
     """Shares of the pictures, but for `class_toys`: how many different toys the class prompt yields."""
 
-    def paint(prompts: list[str]) -> list[Image.Image]:
+    def draw(prompts: list[str]) -> list[Image.Image]:
         return pipeline(
             prompts,
             height=world.SIDE,
@@ -55,7 +55,7 @@ def judge(pipeline: diffusers.FluxPipeline, case: Case) -> tuple[dict[str, float
 
     pipeline.set_progress_bar_config(disable=True)
     prompts = case.prompts * (PICTURES // len(case.prompts))
-    of_subject, of_class = paint(prompts), paint([f"a {case.noun}"] * PICTURES)
+    of_subject, of_class = draw(prompts), draw([f"a {case.noun}"] * PICTURES)
     scenes, toys = world.recognise(of_subject), [scene and scene[:2] for scene in world.recognise(of_class)]
     subject = [bool(scene and scene[:2] == world.SUBJECT) for scene in scenes]
     place = [bool(scene and prompt.endswith(scene.place)) for scene, prompt in zip(scenes, prompts, strict=True)]

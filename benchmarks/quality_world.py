@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from transformers import T5Tokenizer
 
-from trainer.demo.model import pixel_flux
-from trainer.reporting.console import progress
+from trainer.base.console import progress
+from trainer.families.flux.demo import pixel_flux
 
 SIDE, TOKENS = 12, 8
 COLOURS = {

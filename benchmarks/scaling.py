@@ -37,8 +37,8 @@ def attempts(folder: Path, images: int) -> None:
 
 
 def main() -> None:
-    from trainer import miniatures
-    from trainer.demo.pictures import draw_subject
+    from trainer.commands.demo.pictures import draw_subject
+    from trainer.families import miniature as miniatures
 
     with tempfile.TemporaryDirectory() as scratch:
         miniatures.build("sd", Path(scratch, "model"))

@@ -19,9 +19,11 @@ from typing import Any
 
 from tests.cluster.minio import minio
 
-UPLOAD = (
-    "import sys, pathlib, trainer.storage as s; s.open_store('s3://bucket').upload('shard', pathlib.Path(sys.argv[1]))"
-)
+UPLOAD = """
+import pathlib, sys
+from trainer.base.storage import open_store
+open_store("s3://bucket").upload("shard", pathlib.Path(sys.argv[1]))
+"""
 
 
 def measured(*command: object, variables: dict[str, str] | None = None) -> dict[str, float]:

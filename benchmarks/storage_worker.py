@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import Checkpoint, Checkpoints, Position, layout, open_checkpoint
-from trainer.checkpoints.writer import ShardWriter
+from trainer.base.storage import open_store
 from trainer.engine.state import WEIGHT, Scalars, Shard
 from trainer.engine.world import World
 from trainer.job import Job
-from trainer.storage import Output, open_store
-from trainer.storage.manifest import Manifest
+from trainer.state.manifest import Manifest
+from trainer.state.output import Output
+from trainer.train.checkpoints import Checkpoint, Checkpoints, Position, layout, open_checkpoint
+from trainer.train.checkpoints.writer import ShardWriter
 
 WIDTH = 3072
 """Flux's. One layer of this width is one shard of 38 MB."""
@@ -92,11 +93,11 @@ def stall(folder: Path, gigabytes: float, rounds: int) -> None:
 
 def _alone(folder: Path) -> tuple[Job, World]:
     """A job on a miniature, of which checkpoints use only the settings."""
-    from trainer import miniatures
-    from trainer.cluster import Placement
+    from trainer.cluster.placement import Placement
+    from trainer.commands.demo.pictures import draw_subject
     from trainer.config import Settings
-    from trainer.demo.pictures import draw_subject
-    from trainer.planning import prepare
+    from trainer.families import miniature as miniatures
+    from trainer.plan.prepare import prepare
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         placement = Placement("local", ("localhost",), (1,), 0, "127.0.0.1", probe.getsockname()[1])

@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainer.base.storage import local_copy, open_store
 from trainer.cluster.gpus import visible_gpus
 from trainer.cluster.network import free_port
-from trainer.storage import local_copy, open_store
-from trainer.storage.status import read_status
+from trainer.state.status import read_status
 
 from .cases import CLASS_PROMPT, PROMPT
 from .measure import measure

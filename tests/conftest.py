@@ -30,7 +30,7 @@ def only_warnings_are_logged():
 @pytest.fixture(scope="session")
 def miniature(tmp_path_factory):
     """The folder of a tiny pipeline with random weights: `miniature("flux")`."""
-    from trainer import miniatures
+    from trainer.families import miniature as miniatures
 
     return functools.cache(lambda kind: miniatures.build(kind, tmp_path_factory.mktemp(kind)))
 
@@ -38,7 +38,7 @@ def miniature(tmp_path_factory):
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """A folder of five drawn photos. Copy it before changing it."""
-    from trainer.demo.pictures import draw_subject
+    from trainer.commands.demo.pictures import draw_subject
 
     return draw_subject(tmp_path_factory.mktemp("photos"), side=48)
 

@@ -13,10 +13,10 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from trainer import storage
-from trainer.cluster import Placement
+from trainer.cluster.placement import Placement
 from trainer.config import Settings
-from trainer.planning import prepare
+from trainer.plan.prepare import prepare
+from trainer.state.claim import claim
 
 DEADLINE = 600
 
@@ -54,7 +54,7 @@ def on_ranks(ranks, function, *arguments):
 
 
 def _rank(sender, environment, function, arguments):
-    from trainer.reporting.console import setup_logging
+    from trainer.base.console import setup_logging
 
     os.environ.clear()
     os.environ.update(environment)
@@ -91,8 +91,8 @@ def train(ranks=1, stop_at=None, before=None, **settings):
     """
     job = job_for(ranks, **settings)
     try:
-        with storage.claim(job, leader=True, stop=threading.Event()) as claim:
-            if not claim.finished:
+        with claim(job, leader=True, stop=threading.Event()) as held:
+            if not held.finished:
                 on_ranks(ranks, _work, job, stop_at, before)
     except Exception as error:
         if stop_at is None or getattr(error, "exit_code", None) != 75:
@@ -102,7 +102,7 @@ def train(ranks=1, stop_at=None, before=None, **settings):
 
 def _work(job, stop_at, before):
     from trainer.engine.base import Engine
-    from trainer.training.run import run
+    from trainer.train.run import train
 
     stop, take_step = threading.Event(), Engine.step
 
@@ -114,12 +114,12 @@ def _work(job, stop_at, before):
     Engine.step = step_and_perhaps_stop
     if before:
         before()
-    run(job, stop)
+    train(job, stop)
 
 
 def master_weights(output, slot="weight"):
     """One slot of the newest checkpoint, by parameter."""
-    from trainer.checkpoints import open_checkpoint
+    from trainer.train.checkpoints import open_checkpoint
 
     newest = max(Path(output).glob("checkpoint-*"), key=lambda folder: int(folder.name.rpartition("-")[2]))
     checkpoint = open_checkpoint(str(newest))

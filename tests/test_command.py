@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from trainer import cli
+from trainer.base.errors import BadInput
+from trainer.base.storage import open_store
 from trainer.commands import demo
-from trainer.errors import BadInput
-from trainer.storage import open_store
-from trainer.storage.record import RECORD, Record
+from trainer.state.record import RECORD, Record
 
 ENTRYPOINT = Path(__file__).parents[1] / "entrypoint.py"
 

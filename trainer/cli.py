@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from . import __version__
-from .errors import BadInput, Exit, Failure
-from .reporting.console import setup_logging
+from .base.console import setup_logging
+from .base.errors import BadInput, Exit, Failure
 
 COMMANDS = {
     "train": "Check the inputs, start or resume the run, and export the result.",

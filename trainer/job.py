@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from .config import Settings
+from .data import Subject
 from .models import Model
-from .photos import Subject
 
 
 class Layout(BaseModel):

@@ -4,20 +4,20 @@ import os
 import sys
 from pathlib import Path
 
-from .cluster.lifeline import serve
+from .cluster.heartbeat import serve
 from .cluster.signals import StopFlag
 
 
 def work(stop: StopFlag) -> None:
+    from .base.console import setup_logging
     from .job import Job
-    from .reporting.console import setup_logging
 
     setup_logging(int(os.environ["RANK"]))
     job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
 
-    from .training.run import run
+    from .train.run import train
 
-    run(job, stop)
+    train(job, stop)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from trainer import worker
-from trainer.cluster.lifeline import serve
+from trainer.cluster.heartbeat import serve
 
 STAGE = Path(os.environ["STAGE"])
 PAUSE_AT = 3

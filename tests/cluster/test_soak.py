@@ -22,9 +22,9 @@ from tests.harness import master_weights, metrics, train
 from tests.storage.buckets import bucket, flaky  # noqa: F401
 from tests.storage.launchers import start_nodes, wait_until
 from tests.storage.test_resuming import distance
-from trainer.cluster import workers
-from trainer.storage import local_copy, open_store, s3
-from trainer.storage.catalog import complete_manifests
+from trainer.base.storage import local_copy, open_store, s3
+from trainer.cluster import supervisor
+from trainer.state.catalog import complete_manifests
 
 from .minio_fixture import s3_server  # noqa: F401
 
@@ -39,7 +39,7 @@ RECIPE = {"global_batch_size": 6, "learning_rate": 1e-4, "adam_epsilon": 1e-4, "
 
 def _shrink_sizes_and_waits():
     s3.PART = 64 << 10
-    workers.GRACE_SECONDS = 1
+    supervisor.GRACE_SECONDS = 1
     ExponentialBackoff.delay_amount = lambda *_: 0.01
 
 

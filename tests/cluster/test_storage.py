@@ -11,7 +11,7 @@ from tests.storage.buckets import bucket  # noqa: F401
 from tests.storage.test_claim import clock, status  # noqa: F401
 from tests.storage.test_stores import large_file  # noqa: F401
 from tests.storage.toy import toy_job  # noqa: F401
-from trainer.storage import open_store
+from trainer.base.storage import open_store
 
 from .minio_fixture import s3_server  # noqa: F401
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def test_version_and_overview(capsys):
     assert capsys.readouterr().out == f"dreamfleet {__version__}\n"
     assert main(["--help"]) == 0
     overview = capsys.readouterr().out
-    assert all(f"  {name} " in overview and (ROOT / f"trainer/commands/{name}.py").exists() for name in COMMANDS)
+    assert all(f"  {name} " in overview and find_spec(f"trainer.commands.{name}") for name in COMMANDS)
 
 
 def test_a_misspelt_command(capsys):

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 from pydantic import TypeAdapter
 
+from docs import settings as reference
 from tests.harness import job_for
 from trainer.cli import split_command
-from trainer.config import Parser, reference
+from trainer.config import Parser
 from trainer.config.fields import SETTINGS
 from trainer.config.foreign.translation import translate
 from trainer.config.sources import read_flags
-from trainer.photos import captions, decoding, folders
+from trainer.data import captions, decoding, folders
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -110,7 +111,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_settings_page_is_current():
     page = (ROOT / "docs/settings.md").read_text()
-    assert page == reference.render(), "run: python -m trainer.config.reference > docs/settings.md"
+    assert page == reference.render(), "run: python -m docs.settings > docs/settings.md"
 
 
 def test_the_stated_limits_are_the_real_ones():

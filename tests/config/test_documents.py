@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
+from trainer.base.errors import BadInput
 from trainer.config.documents import parse_yaml, read_json, read_yaml
-from trainer.errors import BadInput
 
 TEXT = "# my job\ninstance_prompt: un café sks  \nseed:\xa03\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -17,6 +17,21 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
 def test_encodings_and_line_ends(write, encoding, line_end):
     path = write("job.yaml", TEXT.replace("\n", line_end).encode(encoding))
     assert read_yaml(path) == {"instance_prompt": "un café sks", "seed": "3"}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1250", "zdjęcie psa sks na łące, słońce świeci"),
+        ("cp1251", "фотография собаки sks на лугу"),
+        ("cp1254", "sks köpeğinin güneşli bir günde çekilmiş fotoğrafı, ağaçların altında"),
+        ("shift_jis", "sksの犬の写真"),
+        ("mac_roman", "un chien sks à la plage, très mignon"),
+    ],
+)
+def test_an_older_encoding_is_read_and_named(write, caplog, encoding, prompt):
+    assert read_yaml(write("job.yaml", f"prompt: {prompt}".encode(encoding))) == {"prompt": prompt}
+    assert "save it as UTF-8" in caplog.text
 
 
 def test_merge_keys_yield_to_the_mappings_own():
@@ -35,7 +50,6 @@ def test_merge_keys_yield_to_the_mappings_own():
         ('output_dir: "C:\\Users\\me"', "single quotes"),
         ("instance_prompt: “a dog”", "curly quotes"),
         ("seed: 1\n---\nrank: 4", "2 documents"),
-        ("instance_prompt: собака".encode("cp1251"), "Save it as UTF-8"),
         (b"PK\x03\x04\x14\x00\x06\x00\x08\x00 a workbook", "not a text file"),
         ("{\\rtf1\\ansi seed: 1}", "rich text"),
         pytest.param("#" * (2**20 + 1), "larger than 1 MiB", id="large"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trainer.errors import BadInput
+from trainer.base.errors import BadInput
 
 OLD_ACCELERATE = """\
 compute_environment: LOCAL_MACHINE

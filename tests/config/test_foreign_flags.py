@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from trainer.base.errors import BadInput
 from trainer.config.fields import SETTINGS
 from trainer.config.foreign.configs import FILES
 from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS, Renamed, fate_of
-from trainer.errors import BadInput
 
 words = str.split
 

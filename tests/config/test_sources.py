@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from trainer.base.errors import BadInput
 from trainer.config import parse
-from trainer.errors import BadInput
 
 
 def test_flags_beat_variables_which_beat_the_file(load, write):

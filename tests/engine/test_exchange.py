@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from trainer.base.errors import Stopped
 from trainer.engine import exchange
-from trainer.errors import Stopped
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -20,7 +20,8 @@ def test_an_outlier_costs_other_tokens_and_channels_no_precision():
         return output[1, :, 1:].float(), torch.autograd.grad(output, tokens, gradient)[0].float()
 
     exact = passes()
-    (layer,) = use_fp8_products("unet", nn.ModuleList([block]), ["Sequential"], weight.device)
-    layer.load(SimpleNamespace(read=lambda name, start, stop: {"unet.0.0.weight": weight}[name].flatten()[start:stop]))
+    (layer,) = use_fp8_products("unet", nn.ModuleList([block]), lambda path: path[:1])
+    stored = SimpleNamespace(read=lambda name, start, stop: {"unet.0.0.weight": weight}[name].flatten()[start:stop])
+    layer.load(stored, weight.device, {})
     for found, expected in zip(passes(), exact, strict=True):
         assert 0 < (found - expected).norm() < 0.06 * expected.norm()

@@ -32,8 +32,10 @@ def flux_for(case):
         peft.inject_adapter_in_model(peft.LoraConfig(r=4, init_lora_weights=False, **LORAS[case]), flux)
     if case == "fp8":
         weights = {logical_name("flux", name): weight.flatten() for name, weight in flux.named_parameters()}
-        for layer in use_fp8_products("flux", flux, ["FluxSingleTransformerBlock"], torch.device("cpu")):
-            layer.load(SimpleNamespace(read=lambda name, start, stop: weights[name][start:stop]))
+        for layer in use_fp8_products("flux", flux, lambda path: path.startswith("single_")):
+            layer.load(
+                SimpleNamespace(read=lambda name, start, stop: weights[name][start:stop]), torch.device("cpu"), {}
+            )
     return flux
 
 
@@ -43,7 +45,7 @@ def stock_and_fused(case):
 
     tl.sum = InterpretedFunction(tl.sum.fn)  # it was imported before the variable was set
     tl.standard._pick_sum_dtype = tl.standard._pick_sum_dtype.fn
-    from trainer.engine.fused_flux import fuse_flux
+    from trainer.families.flux.fused import fuse_flux
 
     def passes():
         torch.manual_seed(1)
@@ -63,5 +65,5 @@ def stock_and_fused(case):
 def test_fused_blocks_have_the_output_and_gradients_of_the_stock_ones(monkeypatch, case):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     ((stock, fused, processors),) = on_ranks(1, stock_and_fused, case)
-    assert processors == {"trainer.engine.fused_flux"}
+    assert processors == {"trainer.families.flux.fused"}
     torch.testing.assert_close(fused, stock, rtol=1e-4, atol=1e-4 if case == "fp8" else 1e-5)

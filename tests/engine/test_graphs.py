@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.families.kinds import TRANSFORMERS, spec_of
 from tests.harness import job_for, on_ranks
-from tests.training.oracle import batches_of
-from trainer.families import family_for
-from trainer.training.run import load_engine
-from trainer.training.trainee import Trainee
+from tests.train.oracle import batches_of
+from trainer.families.model import family_for
+from trainer.train.model import TrainingModel
 
 
 class HostTraffic(TorchDispatchMode):
@@ -25,13 +25,13 @@ class HostTraffic(TorchDispatchMode):
 
 def host_traffic_in_the_passes(job):
     batches = batches_of(job)
-    engine = load_engine(job, batches._crew.world, Trainee(job, family_for(job.model, job.settings)))
+    engine = batches._runtime.load_engine(job, TrainingModel(job, family_for(job.model, job.settings)))
     batch = batches.at(0)[0].tensors
     with HostTraffic() as traffic:
         engine.assembly(batch)[0].backward()
     return traffic.found
 
 
-@pytest.mark.parametrize("kind", ["sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", [kind for kind in TRANSFORMERS if spec_of(kind).has_fixed_shapes])
 def test_the_passes_can_be_recorded(settings, kind):
     assert on_ranks(1, host_traffic_in_the_passes, job_for(**settings(kind, rank=4))) == [set()]

@@ -9,15 +9,14 @@ import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.harness import job_for, metrics, on_ranks, train
-from tests.training.oracle import batches_of
+from tests.train.oracle import batches_of
 from trainer.engine import kernels
 from trainer.engine.build import build_engine
-from trainer.engine.world import PATIENCE
-from trainer.export.weights import BaseWeights
-from trainer.families import family_for
-from trainer.training.memory import allocator_settings
-from trainer.training.run import load_engine
-from trainer.training.trainee import Trainee
+from trainer.engine.world import GLOO_TIMEOUT
+from trainer.families.model import family_for
+from trainer.models.weights import BaseWeights
+from trainer.train.memory import allocator_settings
+from trainer.train.model import TrainingModel
 
 
 def gradient_strides_reaching_attention(cache):
@@ -45,8 +44,8 @@ def test_attention_gets_its_gradient_in_one_layout(tmp_path):
 
 def watch_a_sharded_model(job):
     """How much each rank reads, and how many gathered blocks outlive the forward pass."""
-    batches, trainee = batches_of(job), Trainee(job, family_for(job.model, job.settings))
-    engine = build_engine(job, batches._crew.world, trainee.components, trainee.family.blocks, trainee.losses)
+    batches, networks = batches_of(job), TrainingModel(job, family_for(job.model, job.settings))
+    engine = build_engine(job, batches._runtime.world, networks.family, networks.components, networks.losses, {})
     base, reads = BaseWeights(job.model), []
 
     class Counted:
@@ -54,7 +53,7 @@ def watch_a_sharded_model(job):
             reads.append(stop - start)
             return base.read(name, start, stop)
 
-    engine.load(Counted())
+    engine.load_trained(Counted())
     gathered = []
     for unit in engine.assembly.blocks:
         unit.register_forward_pre_hook(lambda unit, _: gathered.append(StorageWeakRef(unit.trained.untyped_storage())))
@@ -96,8 +95,8 @@ def test_training_goes_on_uncompiled_where_torch_cannot_compile(settings):
 def graphs_compiled(job):
     graphs, compile_function = [], torch.compile
     torch.compile = partial(compile_function, backend=lambda graph, inputs: graphs.append(graph) or graph)
-    batches, trainee = batches_of(job), Trainee(job, family_for(job.model, job.settings))
-    engine = load_engine(job, batches._crew.world, trainee)
+    batches, networks = batches_of(job), TrainingModel(job, family_for(job.model, job.settings))
+    engine = batches._runtime.load_engine(job, networks)
     graphs.clear()
     engine.step(1, batches.at(0), {job.model.denoiser: 0.0})
     return len(graphs)
@@ -109,8 +108,8 @@ def test_the_first_block_of_a_kind_needs_no_graph_of_its_own(settings):
 
 def blocks_with_a_backward_pass(job):
     torch.compile = lambda forward, **_: forward
-    batches, trainee, found = batches_of(job), Trainee(job, family_for(job.model, job.settings)), []
-    engine = load_engine(job, batches._crew.world, trainee)
+    batches, networks, found = batches_of(job), TrainingModel(job, family_for(job.model, job.settings)), []
+    engine = batches._runtime.load_engine(job, networks)
     for unit in engine.assembly.blocks:
         unit.register_forward_hook(lambda unit, inputs, outputs: found.append(outputs[1].requires_grad))
     engine.assembly(batches.at(0)[0].tensors)
@@ -133,11 +132,11 @@ def test_a_users_allocator_settings_come_after_ours(monkeypatch):
 
 
 def timeout_of_deepspeeds_group(job):
-    world = batches_of(job)._crew.world
-    engine = load_engine(job, world, Trainee(job, family_for(job.model, job.settings)))
+    runtime = batches_of(job)._runtime
+    engine = runtime.load_engine(job, TrainingModel(job, family_for(job.model, job.settings)))
     group = engine._zero.dp_process_group
-    return group is torch.distributed.group.WORLD, group._get_backend(world.device).options._timeout
+    return group is torch.distributed.group.WORLD, group._get_backend(runtime.world.device).options._timeout
 
 
 def test_the_group_that_deepspeed_clones_has_our_timeout(settings):
-    assert on_ranks(1, timeout_of_deepspeeds_group, job_for(**settings(zero_stage=2))) == [(False, PATIENCE)]
+    assert on_ranks(1, timeout_of_deepspeeds_group, job_for(**settings(zero_stage=2))) == [(False, GLOO_TIMEOUT)]

@@ -1,17 +1,19 @@
 """The stock pipelines as the oracle: load one, watch what it tells its denoiser, and read its latents."""
 
+import functools
 import inspect
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from diffusers import DiffusionPipeline
 
 from trainer.config import Settings
-from trainer.families import Family, family_for
+from trainer.families.model import Family, family_for
+from trainer.families.spec import tokenizer_of
 from trainer.models import open_model
-from trainer.models.catalog import tokenizer_of
 
 HEIGHT, WIDTH = 32, 48  # not square, so that a swap of the two shows
 PROMPTS = ["a photo of sks dog!", "the same dog, " + "very " * 30 + "far away"]  # the second is cut off
@@ -69,21 +71,43 @@ class Stock:
     @torch.no_grad()
     def encode(self, prompts):
         """The conditioning as the family makes it, from the pipeline's own tokenizers and encoders."""
-        text = {}
-        for encoder in self.family.model.text_encoders:
-            tokens = self.family.tokenize(encoder, getattr(self.pipeline, tokenizer_of(encoder)), prompts)
-            share = self.family.encode_text(encoder, getattr(self.pipeline, encoder), tokens)
-            assert not share.keys() & text.keys()
-            text |= share
-        return text
+        rows = []
+        for prompt in prompts:
+            rows.append({})
+            for encoder in self.family.model.text_encoders:
+                tokens = self.family.tokenize(encoder, getattr(self.pipeline, tokenizer_of(encoder)), [prompt])
+                share = self.family.encode_text(encoder, getattr(self.pipeline, encoder), tokens)
+                assert not share.keys() & rows[-1].keys()
+                rows[-1] |= {key: value[0] for key, value in share.items()}
+        return self.family.collate(rows)
+
+    def answer(self, prompts, noisy, time, **arguments):
+        """What the pipeline, unguided, hands its scheduler when it stands at these latents and this level of noise."""
+        pipeline, scheduler = self.pipeline, self.pipeline.scheduler
+        set_timesteps, prepare_latents = scheduler.set_timesteps, pipeline.prepare_latents
+
+        @functools.wraps(set_timesteps)
+        def at_our_time(*args, **kwargs):
+            set_timesteps(*args, **kwargs)
+            scheduler.timesteps = time[None] * (1000 if self.family.spec.objective == "flow" else 1)
+
+        def with_our_latents(*args, **kwargs):
+            found = prepare_latents(*args, **kwargs)
+            return (self.packed(noisy), *found[1:]) if isinstance(found, tuple) else self.packed(noisy)
+
+        step = mock.Mock(side_effect=lambda output, time, latents, **_: (latents,))
+        ours = {"set_timesteps": at_our_time, "step": step, "scale_model_input": lambda latents, time: latents}
+        guidance = self.family.settings.guidance_scale if self.family.spec.takes_guidance else 0
+        with mock.patch.dict(vars(scheduler), ours), mock.patch.dict(vars(pipeline), prepare_latents=with_our_latents):
+            self.run(prompt=list(prompts), guidance_scale=guidance, num_inference_steps=1, **arguments)
+        return self.unpacked(step.call_args.args[0])
 
     def packed(self, latents):
         """Latents (B, C, H, W) in the form that the pipeline carries them in."""
-        match self.family.model.family:
-            case "flux":
-                return self.pipeline._pack_latents(latents, *latents.shape)
-            case "flux2":
-                return self.pipeline._pack_latents(self.pipeline._patchify_latents(latents))
+        if hasattr(self.pipeline, "_patchify_latents"):
+            return self.pipeline._pack_latents(self.pipeline._patchify_latents(latents))
+        if hasattr(self.pipeline, "_pack_latents"):
+            return self.pipeline._pack_latents(latents, *latents.shape)
         return latents
 
     def unpacked(self, carried):

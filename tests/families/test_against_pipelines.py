@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.families.kinds import KINDS
 from tests.families.stock import HEIGHT, PROMPTS, WIDTH, Stock, calls_to
 from trainer.families.objectives import Flow
-from trainer.miniatures import KINDS
 
 GEOMETRY = torch.tensor([[300, 400, 5, 7, HEIGHT, WIDTH]] * len(PROMPTS))
 
@@ -28,26 +28,23 @@ def pixels():
 
 @torch.no_grad()
 def assert_same_call(stock):
-    family, scheduler = stock.family, stock.pipeline.scheduler
+    family = stock.family
     sizes = {"original_size": (300, 400), "crops_coords_top_left": (5, 7)} if family.model.family == "sdxl" else {}
+    noisy = torch.randn(len(PROMPTS), 4, HEIGHT // 4, WIDTH // 4, generator=torch.Generator().manual_seed(2))
+    time = torch.tensor(0.625 if isinstance(family.objective, Flow) else 625.0)
     with calls_to(stock.denoiser) as calls:
-        stock.run(prompt=PROMPTS, guidance_scale=family.settings.guidance_scale, **sizes)
-    theirs = calls[1]
-    time = (scheduler.sigmas if isinstance(family.objective, Flow) else scheduler.timesteps)[1].float()
-    noisy = stock.unpacked(theirs.get("sample", theirs.get("hidden_states")))
-
-    with calls_to(stock.denoiser) as calls:
+        answer = stock.answer(PROMPTS, noisy, time, **sizes)
         prediction = family.predict(stock.denoiser, noisy, time.expand(len(noisy)), stock.encode(PROMPTS), GEOMETRY)
-    (ours,) = calls
+    theirs, ours = calls
 
     assert ours.keys() == theirs.keys()
-    theirs["timestep"] = theirs["timestep"].expand(len(noisy))
     for name, expected in theirs.items():
         if ours[name] is None:
             assert expected is None or expected == {}, name
         else:
+            expected = expected.expand(len(noisy)) if name == "timestep" else expected
             assert_close(ours[name], expected, check_dtype=False, msg=lambda detail, name=name: f"{name}: {detail}")
-    assert_close(prediction, stock.unpacked(theirs["output"]))
+    assert_close(prediction, answer)
 
 
 def test_the_denoiser_gets_the_same_inputs_as_in_the_pipeline(stock):

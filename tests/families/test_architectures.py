@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import architectures
-from tests.families.stock import PROMPTS, Stock
-from trainer.families import FAMILIES
+from benchmarks.architectures import FAMILY
+from tests.families.stock import PROMPTS, Stock, family_of
+from trainer.families import SPECS
 
-FAMILY = {"sd15": "sd", "sdxl": "sdxl", "sd35": "sd3", "flux": "flux", "flux2-klein": "flux2"}
 DENOISER_PARAMETERS = {
     "sd15": 859_520_964,
     "sdxl": 2_567_463_684,
@@ -23,15 +23,21 @@ def count(module):
 
 
 @pytest.mark.parametrize("kind", architectures.ARCHITECTURES)
-def test_blocks_are_not_nested_and_hold_most_of_the_published_parameters(kind):
-    denoiser = architectures.empty(kind, "unet" if kind in ("sd15", "sdxl") else "transformer")
-    names = FAMILIES[FAMILY[kind]].blocks
-    blocks = [module for module in denoiser.modules() if type(module).__name__ in names]
+def test_blocks_hold_most_of_the_published_parameters(kind, tmp_path):
+    spec = SPECS[FAMILY[kind]]
+    denoiser = architectures.empty(kind, spec.denoiser)
+    blocks = [module for path, module in denoiser.named_modules() if path and spec.block_of(path) == path]
 
-    assert count(denoiser) == DENOISER_PARAMETERS[kind]
-    assert {type(block).__name__ for block in blocks} == set(names) - {"CLIPEncoderLayer"}
-    assert all(sum(type(part).__name__ in names for part in block.modules()) == 1 for block in blocks)
+    assert sum(map(count, blocks)) == sum(p.numel() for name, p in denoiser.named_parameters() if spec.block_of(name))
     assert sum(map(count, blocks)) > 0.9 * count(denoiser)
+    assert family_of(architectures.write(kind, tmp_path, "meta")).settings.resolution == (
+        512 if kind == "sd15" else 1024
+    )
+
+
+@pytest.mark.parametrize(("kind", "parameters"), DENOISER_PARAMETERS.items())
+def test_denoisers_have_the_published_number_of_parameters(kind, parameters):
+    assert count(architectures.empty(kind, SPECS[FAMILY[kind]].denoiser)) == parameters
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,6 @@ def test_the_stock_pipeline_loads_every_written_tensor_and_runs(kind, tmp_path, 
     stock = Stock.load(architectures.write(kind, tmp_path, "cpu", shrink=True))
 
     assert stock.family.model.family == FAMILY[kind]
-    assert stock.family.settings.resolution == (512 if kind == "sd15" else 1024)
     for component in architectures.ARCHITECTURES[kind]:
         files = (tmp_path / component).glob("*.safetensors")
         written = {name.removeprefix("text_model."): t for file in files for name, t in load_file(file).items()}

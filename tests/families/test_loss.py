@@ -11,27 +11,26 @@ from diffusers.training_utils import compute_loss_weighting_for_sd3, compute_snr
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.families.stock import HEIGHT, WIDTH, Stock, calls_to
+from tests.families.kinds import KINDS
+from tests.families.stock import HEIGHT, WIDTH, Stock
 from tests.harness import metrics, train
-from trainer.miniatures import KINDS
 
 MARGIN = 8  # cropped from each side of the pictures
 PROMPTS = {"instance": "a photo of sks dog", "class": "a dog"}
-SCALE_AND_SHIFT = {"sd": (0.18215, 0), "sdxl": (0.13025, 0), "sd3": (1.5305, 0.0609), "flux": (0.3611, 0.1159)}
 
 
 def record_draws(file):
     """In the worker. The noise is all that the oracle takes from the run, and it takes it from the denoiser's input."""
-    from trainer.training.trainee import Trainee
+    from trainer.train.model import TrainingModel
 
-    losses, draws = Trainee.losses, []
+    losses, draws = TrainingModel.losses, []
 
-    def recording(trainee, batch):
+    def recording(networks, batch):
         draws.append((batch["noisy"], batch["time"]))
         torch.save(draws, file)
-        return losses(trainee, batch)
+        return losses(networks, batch)
 
-    Trainee.losses = recording
+    TrainingModel.losses = recording
 
 
 def with_certain_vae(source, folder):
@@ -56,24 +55,16 @@ def latent_of(stock, picture):
     pixels = pipeline.image_processor.preprocess(picture)
     if family == "flux2":
         return pipeline._unpatchify_latents(pipeline._encode_vae_image(pixels, generator=None))
-    scale, shift = SCALE_AND_SHIFT[family]
+    scale, shift = pipeline.vae.config.scaling_factor, pipeline.vae.config.shift_factor or 0
     return (pipeline.vae.encode(pixels).latent_dist.mean - shift) * scale
 
 
 def answer_to(stock, prompt, noisy, timestep):
-    """Let the pipeline call its denoiser, and swap in only the latent and the timestep."""
-
-    def swap(denoiser, args, kwargs):
-        if args:
-            return (noisy, timestep), kwargs
-        return args, kwargs | {"hidden_states": stock.packed(noisy), "timestep": timestep}
-
+    """Let the pipeline call its denoiser, and swap in only the latent and the time."""
     sizes = {}
     if stock.family.model.family == "sdxl":
         sizes = {"original_size": (HEIGHT, WIDTH + 2 * MARGIN), "crops_coords_top_left": (0, MARGIN)}
-    with stock.denoiser.register_forward_pre_hook(swap, with_kwargs=True), calls_to(stock.denoiser) as calls:
-        stock.run(prompt=prompt, guidance_scale=1.0, num_inference_steps=1, **sizes)
-    return stock.unpacked(calls[0]["output"])
+    return stock.answer([prompt], noisy, timestep[0], **sizes)
 
 
 def min_snr_loss(stock, prompt, latent, noisy, time):
@@ -88,7 +79,7 @@ def min_snr_loss(stock, prompt, latent, noisy, time):
 
 def flow_loss(stock, prompt, latent, noisy, sigma):
     if stock.family.model.family == "sd3":  # by default its loss is on the denoised picture
-        error = noisy - sigma * answer_to(stock, prompt, noisy, 1000 * sigma) - latent
+        error = noisy - sigma * answer_to(stock, prompt, noisy, sigma) - latent
     else:
         noise = (noisy - (1 - sigma) * latent) / sigma
         error = answer_to(stock, prompt, noisy, sigma) - (noise - latent)

@@ -14,10 +14,11 @@ from diffusers.training_utils import (
 )
 from torch.testing import assert_close
 
+from tests.families.kinds import KINDS
 from tests.families.stock import PROMPTS, Stock, calls_to, family_of
-from trainer.errors import BadInput
+from trainer.base.errors import BadInput
 from trainer.families.objectives import Diffusion
-from trainer.miniatures import KINDS
+from trainer.plan.checks import check_objective
 
 LATENT = torch.randn(4, 8, 12, generator=torch.Generator().manual_seed(0))
 
@@ -150,9 +151,9 @@ def test_a_setting_of_the_other_objective_is_refused(miniature, kind):
     own, other = {"snr_gamma": 5}, {"weighting_scheme": "mode"}
     if not isinstance(family.objective, Diffusion):
         own, other = other, own
-    family.settings.replace(**own).check_objective(family.model.family)
+    check_objective(family.settings.replace(**own), family.model.family)
     with pytest.raises(BadInput, match=f"--{next(iter(other))} applies to .* --{next(iter(own))}"):
-        family.settings.replace(**other).check_objective(family.model.family)
+        check_objective(family.settings.replace(**other), family.model.family)
 
 
 @pytest.mark.parametrize(
@@ -168,5 +169,5 @@ def test_a_setting_of_the_other_objective_is_refused(miniature, kind):
 def test_a_setting_without_effect_is_pointed_out(miniature, caplog, kind, chosen, advice):
     family = family_of(miniature(kind), **chosen)
     caplog.clear()
-    family.settings.check_objective(family.model.family)
+    check_objective(family.settings, family.model.family)
     assert advice in caplog.text if advice else not caplog.text

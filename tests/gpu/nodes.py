@@ -10,8 +10,8 @@ import torch
 from tests.harness import local_placement, master_weights
 from tests.storage.launchers import Launcher
 from trainer.cluster.gpus import visible_gpus
-from trainer.export.weights import BaseWeights
 from trainer.models.opening import Opener
+from trainer.models.weights import BaseWeights
 
 COLLECTIVE = re.compile(r"NCCL INFO \w+: opCount .* count (\d+) .*\[nranks=(\d+)\]")
 

@@ -130,7 +130,7 @@ def test_a_peer_that_freezes_stops_the_job(settings, nodes):
 
 
 def hang_with_a_heartbeat():
-    world.GPU_PATIENCE = timedelta(seconds=40)
+    world.NCCL_TIMEOUT = timedelta(seconds=40)
     at_step(2, 1, threading.Event().wait)
 
 

@@ -9,8 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from trainer.cluster.lifeline import serve
-from trainer.errors import BadInput, Failure, Stopped
+from trainer.base.errors import BadInput, Failure, Stopped
+from trainer.cluster.heartbeat import serve
 
 STAGE, RANK = Path(os.environ["STAGE"]), os.environ["RANK"]
 ERRORS = {

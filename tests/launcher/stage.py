@@ -18,7 +18,7 @@ DEADLINE = 300
 def wait_until(condition, deadline=DEADLINE, pause=0.05):
     end = time.monotonic() + deadline
     while not (result := condition()):
-        assert time.monotonic() < end, "waited in vain"
+        assert time.monotonic() < end, "timed out"
         time.sleep(pause)
     return result
 

@@ -30,7 +30,7 @@ def test_the_rehearsal_passes_with_a_launcher_for_each_rank_and_leaves_nothing(t
 
 
 def _lose_the_momentum_on_resuming():
-    from trainer.checkpoints import Checkpoint
+    from trainer.train.checkpoints import Checkpoint
 
     fill = Checkpoint.fill
     Checkpoint.fill = lambda checkpoint, shards: fill(checkpoint, [each for each in shards if each.slot != "exp_avg"])

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 from tests.launcher.stage import Process, as_flags
-from trainer.cluster import Placement, environment, sharing
+from trainer.cluster import environment, sharing
 from trainer.cluster.gpus import Gpu
+from trainer.cluster.placement import Placement
 from trainer.config import Settings
-from trainer.planning import hardware
+from trainer.plan import hardware
 
 LIBCUDA = """
 #include <stdlib.h>

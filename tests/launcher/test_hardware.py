@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainer.cluster import Placement, fabric, gpus, sharing
+from trainer.cluster import fabric, gpus, sharing
 from trainer.cluster.gpus import Driver, Gpu
-from trainer.doctor import node
+from trainer.cluster.placement import Placement
+from trainer.commands.doctor import node
 
 H100 = Gpu("NVIDIA H100", 80 << 30, (9, 0))
 TWO_NODES = Placement("slurm", ("a", "b"), (2, 2), 0, "a", 29500)

@@ -7,8 +7,8 @@ import time
 import psutil
 
 from tests.launcher.stage import is_gone, wait_until
-from trainer.storage import open_store
-from trainer.storage.record import read_record
+from trainer.base.storage import open_store
+from trainer.state.record import read_record
 
 
 def recorded(stage):

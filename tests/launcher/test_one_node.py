@@ -126,14 +126,15 @@ def test_a_second_ctrl_c_on_a_terminal_quits_at_once(stage):
 def test_a_signal_ends_a_download_that_cannot_be_interrupted(settings, tmp_path):
     program = """
 import sys, time, concurrent.futures
-from trainer import cli, planning
+from trainer import cli
+from trainer.commands import launch
 
 def download(*_):
     with concurrent.futures.ThreadPoolExecutor() as threads:
         threads.submit(time.sleep, 3600)
         print("downloading", flush=True)
 
-planning.prepare = download
+launch.prepare = download
 sys.exit(cli.main(sys.argv[1:]))
 """
     launcher = Process([sys.executable, "-c", program, *as_flags(settings())], tmp_path / "log")

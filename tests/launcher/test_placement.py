@@ -10,13 +10,13 @@ from hypothesis import settings as hypothesis_settings
 
 from tests.launcher.nodelists import node_lists
 from tests.launcher.stage import as_flags
-from trainer.cluster import environment, find_placement
+from trainer.base.errors import BadInput
+from trainer.cluster import environment
 from trainer.cluster.gpus import Gpu
 from trainer.cluster.hostfile import read_hostfile
 from trainer.cluster.nodelist import expand_counts, expand_hosts
-from trainer.cluster.sources import kubernetes, reading
+from trainer.cluster.sources import find_placement, kubernetes, reading
 from trainer.config.groups.cluster import ClusterSettings
-from trainer.errors import BadInput
 
 
 @pytest.fixture(autouse=True)

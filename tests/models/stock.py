@@ -7,9 +7,9 @@ import peft
 import torch
 from safetensors.torch import load_file
 
-from trainer import export
 from trainer.config import Settings
 from trainer.models import open_model
+from trainer.train import export
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
@@ -49,7 +49,7 @@ def stored(model):
     """Every tensor of a model, as the safetensors library reads it."""
     return {
         f"{component}.{name}": tensor
-        for component in model.row.networks
+        for component in model.spec.networks
         for file in model.weight_files(component)
         for name, tensor in load_file(file).items()
     }

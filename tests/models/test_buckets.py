@@ -3,9 +3,9 @@ import pytest
 from tests.harness import train
 from tests.models.stock import exported, opened
 from tests.storage.buckets import bucket, s3_server
+from trainer.base.errors import BadInput
+from trainer.base.storage import open_store
 from trainer.cli import main
-from trainer.errors import BadInput
-from trainer.storage import open_store
 
 __all__ = ["bucket", "s3_server"]
 

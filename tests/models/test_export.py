@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.families.kinds import FIRST_KINDS
 from tests.harness import master_weights, train
 from tests.models.stock import (
     UNET,
@@ -20,13 +21,12 @@ from tests.models.stock import (
     state,
     usual_layers,
 )
-from trainer import export
+from trainer.base.errors import Failure
 from trainer.cli import main
-from trainer.errors import Failure
-from trainer.export import pipeline as pipeline_export
 from trainer.models import headers
+from trainer.train import export
+from trainer.train.export import pipeline as pipeline_export
 
-FAMILIES = ["sd", "sdxl", "sd3", "flux", "flux2"]
 LORA = "pytorch_lora_weights.safetensors"
 
 
@@ -42,7 +42,7 @@ def files(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", FIRST_KINDS)
 def test_stock_diffusers_loads_what_was_trained(kind, copy_of, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline_export, "SHARD_BYTES", 20_000)
     base = copy_of(kind)
@@ -66,7 +66,7 @@ def test_stock_diffusers_loads_what_was_trained(kind, copy_of, tmp_path, monkeyp
     assert_same(state(pipeline(tmp_path / "out")), expected)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", FIRST_KINDS)
 def test_a_lora_of_rank_4_and_alpha_16_predicts_as_in_training(kind, miniature, tmp_path):
     in_training, loaded = pipeline(miniature(kind)), pipeline(miniature(kind))
     trained = add_lora(in_training, usual_layers(opened(miniature(kind), tmp_path)))

@@ -9,11 +9,12 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from tests.models.stock import UNET, assert_same, edit_json, exported, opened, pipeline, settings_for, state
+from trainer.base.errors import BadInput, Failure
 from trainer.cli import main
-from trainer.errors import BadInput, Failure
-from trainer.export import pipeline as pipeline_export
+from trainer.families import SPECS
 from trainer.models import hub as hub_module
 from trainer.models.pushing import check_push, push
+from trainer.train.export import pipeline as pipeline_export
 
 
 def weights_among(names):
@@ -62,9 +63,9 @@ def test_planning_downloads_headers_only(hub, repository, tmp_path):
 def test_revisions(hub, miniature, tmp_path):
     hub.add("owner/flux", miniature("flux"))
     hub.add("owner/flux", miniature("flux-schnell"), branch="fast")
-    assert not opened("owner/flux", tmp_path).is_distilled
-    assert opened("owner/flux", tmp_path, revision="fast").is_distilled
-    assert opened("owner/flux", tmp_path, revision=hub.repos["owner/flux"].at("fast")[0]).is_distilled
+    assert not SPECS["flux"].is_distilled(opened("owner/flux", tmp_path))
+    assert SPECS["flux"].is_distilled(opened("owner/flux", tmp_path, revision="fast"))
+    assert SPECS["flux"].is_distilled(opened("owner/flux", tmp_path, revision=hub.repos["owner/flux"].at("fast")[0]))
     with pytest.raises(BadInput, match="--revision"):
         opened("owner/flux", tmp_path, revision="absent")
 
@@ -112,7 +113,7 @@ def test_without_the_hub_what_was_downloaded_still_trains(hub, repository, tmp_p
 
 
 def test_a_read_only_home_downloads_into_the_work_folder(hub, repository, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub_module, "_is_writable", lambda folder: folder.is_relative_to(tmp_path / "cache"))
+    monkeypatch.setattr(hub_module, "can_write", lambda folder: folder.is_relative_to(tmp_path / "cache"))
     assert opened("owner/sd", tmp_path).path.is_relative_to(tmp_path / "cache")
     assert not (tmp_path / "hub-cache").exists()
 

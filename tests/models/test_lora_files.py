@@ -9,10 +9,11 @@ from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from benchmarks import architectures
+from tests.families.kinds import FIRST_KINDS, spec_of
 from tests.harness import train
 from tests.models.stock import add_lora, deltas, exported, opened, picture, pipeline, settings_for, usual_layers
-from trainer.errors import BadInput
-from trainer.export.weights import BaseWeights
+from trainer.base.errors import BadInput
+from trainer.models.weights import BaseWeights
 
 NATIVE, KOHYA = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_kohya.safetensors"
 
@@ -56,7 +57,7 @@ def kohya_deltas(file):
     }
 
 
-@pytest.mark.parametrize("kind", ["sd", "sdxl", "flux", "flux2"])
+@pytest.mark.parametrize("kind", [kind for kind in FIRST_KINDS if kind != "sd3"])  # it reads none for SD3
 def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, miniature, tmp_path):
     layers = usual_layers(opened(miniature(kind), tmp_path))
     if kind == "flux":  # the stock converter takes single blocks to be 3,072 wide: the next tests have them
@@ -67,7 +68,7 @@ def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, minia
     torch.testing.assert_close(picture(loaded), picture(in_training), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["sdxl", "flux", "flux2-klein"])
+@pytest.mark.parametrize("kind", [kind for kind in architectures.ARCHITECTURES if kind not in ("sd15", "sd35")])
 def test_stock_diffusers_reads_the_kohya_copy_of_a_full_size_lora(kind, tmp_path):
     model = opened(architectures.write(kind, tmp_path / "model", "meta"), tmp_path)
     endings = tuple(f".{layer}.weight" for layer in usual_layers(model)[model.denoiser])
@@ -118,13 +119,13 @@ def test_the_kohya_copy_changes_the_single_file_as_merging_would(kind, lora, min
     torch.testing.assert_close(kohya_deltas(tmp_path / "out" / KOHYA), expected)
 
 
-@pytest.mark.parametrize("kind", ["sd", "sdxl", "sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", FIRST_KINDS)
 def test_a_run_starts_from_an_existing_lora(kind, lora, continued, miniature, tmp_path):
     weights, _ = lora(kind)
     for location in (tmp_path / "out", tmp_path / "out" / KOHYA):
         settings, start = continued(kind, location)
         assert (settings.method, settings.rank, settings.lora_alpha) == ("lora", 4, 16)
-        assert settings.train_text_encoder == (kind != "flux2")
+        assert settings.train_text_encoder == bool(spec_of(kind).trainable_text_encoders)
         torch.testing.assert_close(start, deltas(weights, 4))
 
     denoiser = opened(miniature(kind), tmp_path).denoiser

@@ -8,14 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.families.kinds import FIRST_KINDS
 from tests.models.stock import TRANSFORMER, UNET, assert_same, edit_json, opened, pipeline, settings_for, state, stored
-from trainer.errors import BadInput
-from trainer.export.components import build_empty, load, load_pipeline
-from trainer.export.weights import BaseWeights
+from trainer.base.errors import BadInput
 from trainer.models import Model
+from trainer.models.loading import build_empty, load_component, load_pipeline
+from trainer.models.weights import BaseWeights
 
 
-@pytest.mark.parametrize("kind", ["sd", "sdxl", "sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", FIRST_KINDS)
 def test_streamed_networks_equal_the_stock_ones(kind, miniature, tmp_path):
     model, stock = opened(miniature(kind), tmp_path), pipeline(miniature(kind))
     assert Model.model_validate_json(model.model_dump_json()) == model
@@ -42,9 +43,9 @@ def test_defaults_follow_the_model(miniature, copy_of, tmp_path):
 
     folder = copy_of("sd")
     edit_json(folder / "unet/config.json", sample_size=96)
-    assert opened(folder, tmp_path).resolution == 96 * 4
+    assert opened(folder, tmp_path).defaults("full")["resolution"] == 96 * 4
     edit_json(folder / "unet/config.json", sample_size=32, _diffusers_version="0.6.0")
-    assert opened(folder, tmp_path).resolution == pipeline(folder).unet.config.sample_size * 4
+    assert opened(folder, tmp_path).defaults("full")["resolution"] == pipeline(folder).unet.config.sample_size * 4
 
 
 def test_sharded_variants_are_the_same_model(miniature, tmp_path):
@@ -189,7 +190,7 @@ def test_weights_that_do_not_match_their_config_are_refused(copy_of, tmp_path):
     with pytest.raises(BadInput, match="from different models"):
         build_empty(model, "unet")
     with pytest.raises(BadInput, match=r"lack vae\.encoder\.conv_in\.bias"):
-        load(model, "vae")
+        load_component(model, "vae")
 
 
 def test_code_in_a_model_folder_never_runs(copy_of, tmp_path):
@@ -199,11 +200,11 @@ def test_code_in_a_model_folder_never_runs(copy_of, tmp_path):
         (folder / "text_encoder" / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     auto_map = {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}
     edit_json(folder / "text_encoder/config.json", auto_map=auto_map, attn_implementation="someone/kernel")
-    assert type(load(opened(folder, tmp_path), "text_encoder")).__name__ == "Qwen3ForCausalLM"
+    assert type(load_component(opened(folder, tmp_path), "text_encoder")).__name__ == "Qwen3ForCausalLM"
 
     edit_json(folder / "model_index.json", text_encoder=["transformers", "AutoModel"])
     with pytest.raises(BadInput, match="AutoModel"):
-        load(opened(folder, tmp_path), "text_encoder")
+        load_component(opened(folder, tmp_path), "text_encoder")
     assert not (tmp_path / "ran").exists()
 
 
@@ -258,7 +259,7 @@ def test_a_separate_vae_takes_the_place_of_the_models_own(miniature, tmp_path):
     vae.save_pretrained(tmp_path / "vae")
     for location in (tmp_path / "vae", tmp_path / "vae/diffusion_pytorch_model.safetensors"):
         model = opened(miniature("sd"), tmp_path, pretrained_vae_model_name_or_path=location)
-        assert_same(load(model, "vae").state_dict(), vae.state_dict())
+        assert_same(load_component(model, "vae").state_dict(), vae.state_dict())
         assert model.fingerprint("unet") == opened(miniature("sd"), tmp_path).fingerprint("unet")
 
     edit_json(tmp_path / "vae/config.json", latent_channels=16)

@@ -8,10 +8,12 @@ from diffusers.loaders import single_file_utils as stock
 from safetensors.torch import load_file, save_file
 
 from benchmarks import architectures
+from tests.families.kinds import TRANSFORMERS
 from tests.models.stock import assert_same, edit_json, exported, opened, pipeline, state, stored
-from trainer.errors import BadInput
-from trainer.export.components import load, load_pipeline
+from trainer.base.errors import BadInput
+from trainer.families import SPECS
 from trainer.models import TensorInfo, single_file
+from trainer.models.loading import load_component, load_pipeline
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def test_stock_diffusers_loads_the_whole_pipeline(kind, one_file, miniature):
     assert_same(state(loaded), state(pipe))
 
 
-@pytest.mark.parametrize("kind", ["sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", TRANSFORMERS)
 def test_stock_diffusers_loads_the_transformer(kind, one_file, miniature, monkeypatch):
     file, pipe = one_file(kind)
     if kind == "flux":  # its converter takes every Flux to be 3,072 wide
@@ -50,11 +52,11 @@ def test_stock_diffusers_loads_the_transformer(kind, one_file, miniature, monkey
     assert_same(loaded.state_dict(), pipe.transformer.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["sd2-v", "sdxl", "sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", ["sd2-v", "sdxl", *TRANSFORMERS])
 def test_a_single_file_serves_as_the_base(kind, one_file, miniature, tmp_path):
     file, pipe = one_file(kind)
     model = opened(file, tmp_path, base_pipeline=miniature(kind))
-    inside = {"flux": ("transformer",), "flux2": ("transformer",)}.get(kind, model.row.networks[:4])
+    inside = model.spec.networks[:4] if kind.startswith("sd") else ("transformer",)
     tuned = {name: tensor for name, tensor in state(pipe).items() if name.partition(".")[0] in inside}
     assert_same(state(load_pipeline(model)), state(pipeline(miniature(kind))) | tuned)
 
@@ -81,12 +83,12 @@ def test_files_as_other_tools_save_them(one_file, miniature, tmp_path):
     vae = {key.removeprefix("first_stage_model."): tensors[key] for key in tensors if key.startswith("first_stage")}
     save_file(vae, tmp_path / "vae.safetensors")
     model = opened(miniature("sd"), tmp_path, pretrained_vae_model_name_or_path=tmp_path / "vae.safetensors")
-    assert_same(load(model, "vae").state_dict(), pipeline(tmp_path / "out").vae.state_dict())
+    assert_same(load_component(model, "vae").state_dict(), pipeline(tmp_path / "out").vae.state_dict())
 
     # Merging tools leave a LoRA's keys behind, and download tools lose the name.
     save_file(tensors | {"v_pred": torch.empty(0), "lora_te_fc1.alpha": torch.ones(())}, tmp_path / "128713")
     model = opened(tmp_path / "128713", tmp_path, base_pipeline=miniature("sd"))
-    assert load(model, "scheduler").config.prediction_type == "v_prediction"
+    assert load_component(model, "scheduler").config.prediction_type == "v_prediction"
 
 
 def test_sd_1_as_it_was_published_in_2022(miniature, copy_of, tmp_path):
@@ -167,7 +169,7 @@ def test_names_fit_the_real_architectures(kind, tmp_path):
     family, recognised_as = REAL[kind]
     denoiser = architectures.empty(kind, "unet" if family in ("sd", "sdxl") else "transformer")
     networks, checkpoint, infos = {}, {}, {}
-    for component, section in single_file.sections(family, denoiser.config).items():
+    for component, section in SPECS[family].sections(denoiser.config).items():
         if section.exported:
             network = networks[component] = architectures.empty(kind, component) if networks else denoiser
             wanted = {name: TensorInfo(tuple(v.shape), "F32", tmp_path, 0) for name, v in network.state_dict().items()}

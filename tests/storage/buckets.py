@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 import boto3
 import pytest
 
-from trainer.storage import open_store, rate_limit
+from trainer.base.storage import open_store, rate_limit
 
 CODES = {
     403: "AccessDenied",

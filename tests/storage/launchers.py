@@ -73,14 +73,14 @@ def wait_until(condition, launchers=()):
 
 def _launch(argv, environment, log, before):
     from trainer import cli
-    from trainer.cluster import workers
+    from trainer.cluster import supervisor
 
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    workers.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})
+    supervisor.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})
     if before:
         before()
     code = cli.main(argv)

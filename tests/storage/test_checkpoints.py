@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from tests.harness import on_ranks
-from trainer.checkpoints import checkpoints as checkpoints_module
-from trainer.errors import BadInput, Exit, Failure
-from trainer.storage import open_store, scratch
+from trainer.base.errors import BadInput, Exit, Failure
+from trainer.base.storage import open_store, scratch
+from trainer.train.checkpoints import checkpoints as checkpoints_module
 
 from . import toy
 from .launchers import wait_until

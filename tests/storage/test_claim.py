@@ -14,18 +14,20 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from trainer import cli, storage
-from trainer.errors import BadInput, Failure, Stopped
-from trainer.storage import lease, open_store
-from trainer.storage.record import RECORD, Holder, Record, read_record
-from trainer.training.cache import Cache
+from trainer import cli
+from trainer.base.errors import BadInput, Failure, Stopped
+from trainer.base.storage import open_store
+from trainer.state import lease
+from trainer.state.claim import claim as claim_output
+from trainer.state.record import RECORD, Holder, Record, read_record
+from trainer.train.cache import Cache
 
 from . import toy
 from .launchers import wait_until
 
 
 def claim(job, stop=None):
-    return storage.claim(job, True, stop or threading.Event())
+    return claim_output(job, True, stop or threading.Event())
 
 
 def finish(job):
@@ -186,7 +188,7 @@ def test_an_output_that_cannot_be_written_is_bad_input(bucket, toy_job, tmp_path
     for location in (bucket.url(), str(tmp_path / "file"), str(tmp_path / "file/output")):
         for leader in (True, False):
             with pytest.raises(BadInput, match=location):
-                storage.claim(toy_job(output_dir=location), leader, threading.Event()).__enter__()
+                claim_output(toy_job(output_dir=location), leader, threading.Event()).__enter__()
 
 
 def test_the_probe_of_a_killed_launcher_is_removed(store, toy_job):

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from trainer.cluster import Placement
+from trainer.base import memory
+from trainer.base.errors import BadInput
+from trainer.base.storage.scratch import require_space
+from trainer.cluster.placement import Placement
 from trainer.config import Settings
-from trainer.errors import BadInput
-from trainer.planning import prepare
-from trainer.planning.memory import HOST_RUNTIME
-from trainer.storage import memory
-from trainer.storage.scratch import require_space
+from trainer.plan.memory import HOST_RUNTIME
+from trainer.plan.prepare import prepare
 
 
 @pytest.fixture

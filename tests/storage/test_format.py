@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests.harness import on_ranks
-from trainer.checkpoints import layout, open_checkpoint, reader, writer
+from trainer.base import memory
+from trainer.base.errors import BadInput
+from trainer.base.storage import open_store
 from trainer.engine.state import Shard
-from trainer.errors import BadInput
-from trainer.storage import memory, open_store
-from trainer.storage.manifest import Damaged, Manifest, Piece, StoredTensor
+from trainer.state.manifest import Damaged, Manifest, Piece, StoredTensor
+from trainer.train.checkpoints import layout, open_checkpoint, reader, writer
 
 from . import toy
 
@@ -100,7 +101,7 @@ def test_a_reader_fetches_little_besides_what_it_needs(toy_job, tmp_path, monkey
 
 def _advance_in_small_chunks(job):
     writer.CHUNK, writer.LEAST_MEMORY, reader.WINDOW = 8 << 10, 0, 12 << 10
-    from trainer.checkpoints import checkpoints
+    from trainer.train.checkpoints import checkpoints
 
     checkpoints.LEAST_MEMORY = 2 * writer.CHUNK
     return toy.advance(job, [1], slots=toy.ODDITIES), toy.advance(job, [], slots=toy.ODDITIES)

@@ -5,10 +5,11 @@ import threading
 import pytest
 
 from tests.harness import metrics, train
-from trainer import storage
+from trainer.base.errors import Exit, Failure, Stopped
+from trainer.base.storage import local_copy, open_store, retry
 from trainer.cli import main
-from trainer.errors import Exit, Failure, Stopped
-from trainer.storage import Output, local_copy, open_store, retry
+from trainer.state.claim import claim
+from trainer.state.output import Output
 
 from . import toy
 from .buckets import Outage
@@ -53,10 +54,10 @@ def test_a_checkpoint_is_restored(bucket, toy_job, fragment):
 def test_the_output_is_claimed_unless_a_signal_comes_first(bucket, toy_job):
     job, stop = toy_job(output_dir=bucket.url()), threading.Event()
     outage = bucket.proxy.fault = Outage()
-    with storage.claim(job, True, stop):
+    with claim(job, True, stop):
         assert outage.refused == {"GET", "PUT", "DELETE"}
     bucket.proxy.fault = lambda request: stop.set() or 503
-    with pytest.raises(Stopped), storage.claim(job, True, stop):
+    with pytest.raises(Stopped), claim(job, True, stop):
         pytest.fail("claimed")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launcher.stage import as_flags
 from trainer import cli
-from trainer.planning import continuing
+from trainer.plan import continuing
 
 from . import toy
 

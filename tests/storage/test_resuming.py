@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.harness import master_weights, metrics, train
+from trainer.base.storage import local_copy, open_store
 from trainer.models import Model
-from trainer.storage import local_copy, open_store
-from trainer.storage.status import read_status
+from trainer.state.status import read_status
 
 from . import toy
 from .launchers import start_nodes, wait_until

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from botocore.retries.standard import ExponentialBackoff
 
-from trainer.errors import BadInput, Exit, Failure
-from trainer.storage import Output, local_copy, open_store, s3
-from trainer.storage.store import Unreachable
+from trainer.base.errors import BadInput, Exit, Failure
+from trainer.base.storage import local_copy, open_store, s3
+from trainer.base.storage.store import Unreachable
+from trainer.state.output import Output
 
 from .buckets import flaky
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from trainer import storage
-from trainer.cluster import launch
-from trainer.errors import Stopped
-from trainer.storage import open_store, rate_limit, s3
+from trainer.base.errors import Stopped
+from trainer.base.storage import open_store, rate_limit, s3
+from trainer.commands import launch
+from trainer.state.claim import claim
 
 from .buckets import WriteLimit
 from .launchers import start_nodes
@@ -58,7 +58,7 @@ def test_two_nodes_train_with_class_images_previews_and_pruning(bucket, limit, s
 def test_a_lease_is_taken_over_a_second_after_its_release(bucket, limit, toy_job):
     job = toy_job(output_dir=bucket.url())
     for _ in range(2):
-        with suppress(Stopped), storage.claim(job, True, threading.Event()):
+        with suppress(Stopped), claim(job, True, threading.Event()):
             raise Stopped
         rate_limit._written_at.clear()  # as in another process
     assert limit.refused == []

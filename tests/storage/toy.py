@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from tests.harness import job_for, on_ranks
-from trainer.checkpoints import Checkpoints, Position
+from trainer.base.storage import rate_limit
 from trainer.engine.state import Shard
 from trainer.engine.world import World
-from trainer.storage import Output, rate_limit
+from trainer.state.output import Output
+from trainer.train.checkpoints import Checkpoints, Position
 
 PARAMETERS = {
     "unet.conv.weight": (37, 11, 3, 3),

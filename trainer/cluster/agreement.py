@@ -6,13 +6,13 @@ import importlib.metadata
 import time
 from typing import Any
 
+from ..base.errors import BadInput, Failure
+from ..base.storage import Store, open_store, open_with_retries
 from ..config.groups.cluster import ClusterSettings
-from ..errors import BadInput, Failure
+from ..data import Subject
 from ..job import Job
-from ..photos import Subject
-from ..storage import Store, open_store, open_with_retries
-from ..storage.claim import probe_key
-from .fleet import Fleet
+from ..state.claim import probe_key
+from .rendezvous import Rendezvous
 
 LIBRARIES = ("torch", "deepspeed", "diffusers", "transformers")
 # A node may keep these anywhere. What they hold is compared instead.
@@ -38,25 +38,25 @@ def facts_of(job: Job) -> dict[str, Any]:
     }
 
 
-def check_shared_output(fleet: Fleet, location: str) -> None:
+def check_shared_output(rendezvous: Rendezvous, location: str) -> None:
     """Each node saves its own shards, so a checkpoint is whole only if all write to one place. Collective."""
-    if fleet.placement.nodes == 1:
+    if rendezvous.placement.nodes == 1:
         return
     store, key = open_with_retries(location), probe_key()
     try:
-        if fleet.is_leader:
-            fleet.attend(lambda: store.write(key, b""))
-        key, leaders = fleet.agree(note=(key, location))
-        if not fleet.attend(lambda: _appears(store, key)):
+        if rendezvous.is_leader:
+            rendezvous.run_interruptibly(lambda: store.write(key, b""))
+        key, leaders = rendezvous.agree(note=(key, location))
+        if not rendezvous.run_interruptibly(lambda: _appears(store, key)):
             raise BadInput(
                 f"{location} here is not the same place as {leaders} on node 0. "
                 "Set --output_dir to a folder on a shared file system, or to an s3:// URL."
             )
-        fleet.agree()
+        rendezvous.agree()
     finally:
-        if fleet.is_leader:
+        if rendezvous.is_leader:
             with contextlib.suppress(Failure):
-                fleet.see_through(lambda: open_store(location).delete([key]))
+                rendezvous.run_to_completion(lambda: open_store(location).delete([key]))
 
 
 def _appears(store: Store, key: str) -> bool:

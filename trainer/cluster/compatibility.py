@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import BadInput, Failure
+from ..base.errors import BadInput, Failure
 from .gpus import Gpu, driver
 
 log = logging.getLogger(__name__)

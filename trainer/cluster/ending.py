@@ -10,31 +10,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config.groups.cluster import ClusterSettings
-from .fleet import Fleet
 from .outcome import Kind, Outcome
 from .placement import Placement
+from .rendezvous import Rendezvous
 from .signals import StopFlag
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def together(placement: Placement, settings: ClusterSettings, stop: StopFlag, purpose: str) -> Iterator[Fleet]:
+def coordinated(placement: Placement, settings: ClusterSettings, stop: StopFlag, purpose: str) -> Iterator[Rendezvous]:
     """Whatever ends the block on any node ends it on all, and leaves it as the `Failure` that this node exits with."""
-    fleet = Fleet(placement, settings, stop, purpose)
+    rendezvous = Rendezvous(placement, settings, stop, purpose)
     try:
         try:
-            yield fleet
+            yield rendezvous
         except Exception as error:
-            fleet.note(error)
-        cause = fleet.conclude()
+            rendezvous.note(error)
+        cause = rendezvous.conclude()
     finally:
-        fleet.close()
+        rendezvous.close()
     record(cause, settings.outcome_file)
-    shown = _seen_from_here(cause, fleet.outcome)
+    shown = _seen_from_here(cause, rendezvous.outcome)
     if shown.details:
         print(shown.details, end="", file=sys.stderr, flush=True)
-    if fleet.has_abandoned_work:  # at exit Python would wait for its thread pools, and so for a whole download
+    if rendezvous.has_abandoned_work:  # at exit Python would wait for its thread pools, and so for a whole download
         deadline = threading.Timer(2, os._exit, [shown.code])
         deadline.daemon = True
         deadline.start()

@@ -4,7 +4,8 @@ import ipaddress
 import re
 from pathlib import Path
 
-from ..errors import BadInput
+from ..base.errors import BadInput
+from ..config.text import read_text
 from .placement import MAX_NODES
 
 NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -14,8 +15,6 @@ LARGEST_FILE = 4 << 20
 
 def read_hostfile(path: str) -> dict[str, int | None]:
     """Each host's slots, in the file's order. None where the file leaves that open."""
-    from ..config.text import read_text  # it brings pydantic, which must wait until the signal handlers stand
-
     hosts: dict[str, int | None] = {}
     for number, line in enumerate(read_text(Path(path).expanduser(), LARGEST_FILE).splitlines(), 1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0][:1000]).split():

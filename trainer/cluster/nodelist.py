@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .placement import MAX_NODES
 
 ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")

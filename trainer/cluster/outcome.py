@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-from ..errors import BadInput, Exit, Failure, Stopped
+from ..base.errors import BadInput, Exit, Failure, Stopped
 
 CONTINUE = "Run the same command again to continue."
 BROKEN_COLLECTIVE = re.compile(

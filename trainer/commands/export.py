@@ -6,18 +6,18 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..base.console import progress
+from ..base.errors import BadInput
+from ..base.storage import is_remote, open_with_retries
+from ..base.storage.scratch import cache_folder
 from ..config import Parser, Settings
-from ..errors import BadInput
 from ..models import Model, open_model
-from ..models.cache import cache_folder
 from ..models.checks import check_settings
 from ..models.layout import INDEX, LORA_FILE
 from ..models.single_file import SINGLE_FILE
-from ..reporting.console import progress
-from ..storage import is_remote, open_with_retries
 
 if TYPE_CHECKING:
-    from ..checkpoints import Checkpoint
+    from ..train.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     if taken := [name for name in (INDEX, LORA_FILE, SINGLE_FILE) if name in store.list(name)]:
         raise BadInput(f"{store.url(taken[0])} exists already. Remove it, or choose another DEST.")
 
-    from ..checkpoints import open_checkpoint
+    from ..train.checkpoints import open_checkpoint
 
     checkpoint = open_checkpoint(location)
     slot = "ema" if weights == "ema" or (weights is None and checkpoint.shapes("ema")) else "weight"
@@ -92,7 +92,7 @@ def _base_model(settings: Settings, checkpoint: "Checkpoint", cache_dir: Path, *
 def _write(settings: Settings, model: Model, checkpoint: "Checkpoint", slot: str, folder: Path) -> list[str]:
     from torch import Tensor
 
-    from .. import export
+    from ..train import export
 
     shapes = checkpoint.shapes(slot)
     with progress("Exporting", len(shapes), unit="tensor") as meter:

@@ -5,14 +5,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from ..base.console import progress
+from ..base.errors import BadInput
+from ..base.storage import Store, is_remote, open_with_retries
+from ..base.storage.scratch import cache_folder, human_size, require_space
 from ..config import Parser
-from ..errors import BadInput
 from ..models import Model, layout
-from ..models.cache import cache_folder
 from ..models.opening import Opener
-from ..reporting.console import progress
-from ..storage import Store, is_remote, open_with_retries
-from ..storage.scratch import human_size, require_space
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import yaml
 
-from ..cluster import Placement, find_placement
-from ..cluster.launch import require_gpus
+from ..base.errors import Exit, Failure
+from ..cluster.placement import Placement
+from ..cluster.sources import find_placement
 from ..config import Parser, parse
-from ..errors import Exit, Failure
 from ..job import Job
-from ..planning import prepare, summary
-from ..planning.deepspeed import deepspeed_config
-from ..planning.memory import GIB
+from ..plan import summary
+from ..plan.deepspeed import deepspeed_config
+from ..plan.memory import GIB
+from ..plan.prepare import prepare
+from .launch import require_gpus
 
 log = logging.getLogger(__name__)
 

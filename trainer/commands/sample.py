@@ -8,21 +8,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryFile
 
-from .. import photos, storage
+from .. import data
+from ..base import storage
+from ..base.console import progress
+from ..base.errors import BadInput, Exit
+from ..base.seeds import derive_seed
+from ..base.storage.scratch import require_writable
 from ..cluster.compatibility import require_usable_gpus
 from ..config import Parser, Settings
-from ..errors import BadInput, Exit
+from ..data.captions import read_captions
+from ..data.folders import list_folder
+from ..data.inspection import inspect_all
 from ..models import Model, open_model
 from ..models.layout import LORA_FILE
-from ..photos.captions import read_captions
-from ..photos.folders import list_folder
-from ..photos.inspection import inspect_all
-from ..reporting.console import progress
-from ..reporting.usage import MODEL_CHOICES
-from ..seeds import derive_seed
-from ..storage.record import read_record
+from ..report.usage import MODEL_CHOICES
+from ..state.record import read_record
 
 Files = dict[str, list[Path]]
 """Pictures by their prompt."""
@@ -48,8 +49,8 @@ def main(argv: list[str]) -> int:
     if not folder:  # scores are computed on the CPU
         require_usable_gpus([0])
     settings = _settings_of_run(arguments, must_be_finished=not folder)
-    _, cache_dir = storage.work_folders(settings)
-    subjects = photos.gather_subjects(settings, cache_dir) if scoring else ()
+    _, cache_dir = storage.work_folders(settings.work_dir, settings.output_dir)
+    subjects = data.gather_subjects(settings, cache_dir) if scoring else ()
 
     files = _find_pictures(folder, arguments.prompt, cache_dir) if folder else _generate(settings, arguments, cache_dir)
     scores = _score(files, settings, subjects, cache_dir) if scoring else {}
@@ -119,9 +120,9 @@ def _generate(settings: Settings, arguments: Namespace, cache_dir: Path) -> File
         raise BadInput(f"This model needs a --width and --height that are multiples of {model.multiple}{limit}.")
     numbers = _free_numbers(arguments.dest)
 
-    from ..scoring.painter import Painter
+    from ..train.stock import StockSampler
 
-    painter = Painter(model, adapter, settings.max_sequence_length)
+    sampler = StockSampler(model, adapter, settings.max_sequence_length)
     steps = arguments.num_inference_steps or settings.num_inference_steps
     guidance = settings.validation_guidance_scale if arguments.guidance_scale is None else arguments.guidance_scale
     seeds = [
@@ -134,7 +135,7 @@ def _generate(settings: Settings, arguments: Namespace, cache_dir: Path) -> File
             slug = "-".join(re.findall("[a-z0-9]+", prompt.lower()))[:60].rstrip("-") or "picture"
             for seed in seeds:
                 row.append(arguments.dest / f"{next(numbers):04}-{slug}.png")
-                painter.paint(prompt, seed, (width, height), steps, guidance).save(row[-1])
+                sampler.draw(prompt, seed, (width, height), steps, guidance).save(row[-1])
                 row[-1].with_suffix(".txt").write_text(f"{prompt}\n", "utf-8", "replace")  # for a later --score
                 meter.advance()
     return files
@@ -160,11 +161,7 @@ def _open_export(settings: Settings, cache_dir: Path) -> tuple[Model, Path | Non
 
 def _free_numbers(folder: Path) -> Iterator[int]:
     """Counts on from the pictures that are there, so that none is overwritten."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise BadInput(f"Cannot write to {folder}: {error.strerror}. Choose another --dest.") from None
+    require_writable(folder, "--dest")
     taken = (int(match[0]) for path in folder.iterdir() if (match := re.match(r"\d+(?=-)", path.name)))
     return count(max(taken, default=0) + 1)
 
@@ -185,8 +182,8 @@ def _find_pictures(location: str, prompts: list[str], cache_dir: Path) -> Files:
     return files
 
 
-def _score(files: Files, settings: Settings, subjects: tuple[photos.Subject, ...], cache_dir: Path) -> dict[str, float]:
-    from ..scoring import Scorer
+def _score(files: Files, settings: Settings, subjects: tuple[data.Subject, ...], cache_dir: Path) -> dict[str, float]:
+    from ..report.scoring.scorer import Scorer
 
     scorer = Scorer.load(settings, subjects, cache_dir)
     if not (scores := scorer.score(files)):

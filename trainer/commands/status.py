@@ -2,9 +2,9 @@
 
 import json
 
+from ..base.storage import open_store
 from ..config import Parser
-from ..storage import open_store
-from ..storage.status import read_status
+from ..state.status import read_status
 
 
 def main(argv: list[str]) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..base.errors import BadInput, Exit
 from ..cluster.signals import stop_on_signals
-from ..errors import BadInput, Exit
 
 if TYPE_CHECKING:
     from ..config import Settings
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 def main(argv: list[str]) -> int:
     with stop_on_signals(last_act=True) as stop:
-        from ..cluster.launch import refuse_together, train
         from ..config import load_settings
+        from .launch import refuse_together, train
 
         try:
             settings = load_settings(argv)
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
 
 def launch(settings: Settings) -> int:
     """The same, for other commands. They get their signal handlers back."""
-    from ..cluster.launch import train
+    from .launch import train
 
     with stop_on_signals() as stop:
         train(settings, stop)

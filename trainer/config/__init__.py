@@ -3,5 +3,3 @@
 from .flags import Parser
 from .settings import Settings
 from .sources import load_settings, parse
-
-__all__ = ["Parser", "Settings", "load_settings", "parse"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .fields import SETTINGS
 from .flags import BOOLEANS
 from .groups.data import SubjectSettings

@@ -1,4 +1,4 @@
-"""YAML and JSON files as plain data."""
+"""YAML and JSON files as plain data. PyYAML only parses: its loader would guess types, and keep one of two values."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import hjson
 import yaml
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .text import MIB, read_text
 
 MAX_BYTES = MIB

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .fields import GROUPS, Setting
 from .spelling import canonical, suggest
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .choices import Choice, Choices, choose, overlay, validate
 from .documents import parse_yaml, read_mapping, read_yaml
 from .fields import SETTINGS

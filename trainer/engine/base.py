@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..base.seeds import derive_seed
 from ..job import Job
-from ..seeds import derive_seed
 from .exchange import exchanged
 from .fp8 import Fp8Linear
-from .optimizers import Rule
-from .packs import Partition
+from .optimizers import Optimizer
+from .packs import Pack, Partition
 from .state import EMA, READERS, WEIGHT, Scalars, Shard, Weights, fill
-from .units import Assembly
+from .units import Assembly, Resident
 from .world import World
 
 
@@ -32,20 +32,27 @@ class MicroBatch:
 class Engine(ABC):
     """Holds the weights and optimizer state of the assembly, and trains it."""
 
-    def __init__(self, job: Job, world: World, assembly: Assembly, rule: Rule, masters: list[Partition]) -> None:
+    def __init__(
+        self, job: Job, world: World, assembly: Assembly, optimizer: Optimizer, masters: list[Partition]
+    ) -> None:
         self.settings = job.settings
         self.world = world
         self.assembly = assembly
-        self.rule = rule
+        self.optimizer = optimizer
         self.masters = masters
         self.fp8_layers: list[Fp8Linear] = []
         self._averages = [torch.zeros_like(m.weights, dtype=torch.float32) for m in masters if job.settings.use_ema]
 
-    def load(self, weights: Weights, *, frozen: bool = True) -> None:
-        """Fill the trained weights, and the frozen ones too. A rank reads only the elements that it holds."""
-        fill(_weight_shards([*self.masters, *(self._frozen() if frozen else ())]), weights)
+    def load_frozen(self, weights: Weights, resident: Resident) -> None:
+        """Read those that are not `resident` yet, and add them. A rank reads only the elements that it holds."""
+        missing = [(flat, pack) for flat, pack in self.assembly.flats("frozen") if pack.names not in resident]
+        fill(_weight_shards(self._held(flat, pack) for flat, pack in missing), weights)
+        resident |= {pack.names: flat.detach() for flat, pack in missing}
         with ThreadPoolExecutor(READERS) as readers:
-            list(readers.map(lambda layer: layer.load(weights), self.fp8_layers if frozen else ()))
+            list(readers.map(lambda layer: layer.load(weights, self.world.device, resident), self.fp8_layers))
+
+    def load_trained(self, weights: Weights) -> None:
+        fill(_weight_shards(self.masters), weights)
         for average, master in zip(self._averages, self.masters, strict=False):
             average.copy_(master.weights.detach())
         self._publish()
@@ -55,7 +62,7 @@ class Engine(ABC):
 
         Returns the losses averaged over the global batch, then the gradient's norm, still on the device.
         """
-        for group in self.rule.optimizer.param_groups:
+        for group in self.optimizer.torch_optimizer.param_groups:
             group["lr"] = rates[group["component"]]
         losses = []
         for index, batch in enumerate(batches):
@@ -89,16 +96,16 @@ class Engine(ABC):
         self._publish()
 
     def shards(self) -> list[Shard]:
-        shards = [*_weight_shards(self.masters), *self.rule.shards()]
+        shards = [*_weight_shards(self.masters), *self.optimizer.shards()]
         for average, master in zip(self._averages, self.masters, strict=False):
             shards += master.shards(EMA, average)
         return shards
 
     def scalars(self) -> Scalars:
-        return self.rule.scalars() | (self._loss_scale() if self.settings.mixed_precision == "fp16" else {})
+        return self.optimizer.scalars() | (self._loss_scale() if self.settings.mixed_precision == "fp16" else {})
 
     def resume(self, scalars: Scalars) -> None:
-        self.rule.resume(scalars)
+        self.optimizer.resume(scalars)
         if self.settings.mixed_precision == "fp16" and "loss_scale" in scalars:
             self._set_loss_scale(scalars["loss_scale"], int(scalars["steps_at_loss_scale"]))
         self._publish()
@@ -129,8 +136,9 @@ class Engine(ABC):
         )
         generator.manual_seed(seed)
 
-    def _frozen(self) -> list[Partition]:
-        return [Partition(flat, pack.spans) for flat, pack in self.assembly.flats("frozen")]
+    def _held(self, flat: Any, pack: Pack) -> Partition:
+        """This rank's part of a frozen flat parameter."""
+        return Partition(flat, pack.spans)
 
     @abstractmethod
     def _backward(self, batch: Mapping[str, Tensor], last: bool) -> Tensor:

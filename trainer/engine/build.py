@@ -1,17 +1,18 @@
 """From stock models with no weights to an engine that is ready to load and train them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor, nn
 
+from ..families.model import Family
 from ..job import Job
 from .base import Engine
 from .fp8 import FP8, use_fp8_products
 from .kernels import can_compile, compile_blocks
 from .plain import PlainEngine
-from .units import DTYPES, Assembly, Storage
+from .units import Assembly, Resident, Storage
 from .world import World
 from .zero import ZeroEngine
 
@@ -19,23 +20,20 @@ from .zero import ZeroEngine
 def build_engine(
     job: Job,
     world: World,
+    family: Family,
     components: Mapping[str, nn.Module],
-    blocks: Sequence[str],
     losses: Callable[[Mapping[str, Tensor]], Tensor],
+    resident: Resident,
 ) -> Engine:
     """`components` are on the meta device. `losses` calls them, and the first of its results is the one to minimise."""
     layout = job.layout
-    dtype = DTYPES[job.settings.mixed_precision]
-    frozen_dtype = FP8 if layout.fp8_frozen else dtype
-    storage = Storage(world.device, dtype, frozen_dtype, world.size)
-    name = job.model.denoiser
-    fp8_layers = use_fp8_products(name, components[name], blocks, world.device) if layout.fp8_matmul else []
+    name, block_of = job.model.denoiser, family.spec.block_of
+    storage = Storage(world.device, family.dtype, FP8 if layout.fp8_frozen else family.dtype, world.size, resident)
+    fp8_layers = use_fp8_products(name, components[name], block_of) if layout.fp8_matmul else []
     compiles = layout.compile and can_compile(world.device)
     if compiles and world.device.type == "cuda":
-        from .fused_flux import fuse_flux  # only now is Triton known to be there
-
-        fuse_flux(components[name])
-    assemble = partial(Assembly, components, blocks, losses, storage)
+        family.fuse(components[name])
+    assemble = partial(Assembly, components, block_of, losses, storage)
     engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())
     engine.fp8_layers = fp8_layers
 

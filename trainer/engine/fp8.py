@@ -5,14 +5,14 @@ applied outside the product, where the compiler folds them into whatever follows
 codes in the other order, and the two copies take the room of the bf16 weight that they replace.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .state import Weights
-from .units import logical_name
+from .units import Resident, logical_name
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
@@ -21,33 +21,31 @@ TILE = 16
 
 
 class Fp8Linear(nn.Module):
-    def __init__(self, name: str, layer: nn.Linear, device: torch.device) -> None:
+    def __init__(self, name: str, layer: nn.Linear) -> None:
         super().__init__()
-        self.name, self.bias = name, layer.bias
-        self.codes = torch.empty(layer.out_features, layer.in_features, dtype=FP8, device=device)
-        self.transposed = torch.empty(layer.in_features, layer.out_features, dtype=FP8, device=device)
-        self.scales = torch.empty(layer.out_features, device=device)
+        self.name, self.bias, self.shape = name, layer.bias, layer.weight.shape
 
-    def load(self, weights: Weights) -> None:
-        weight = weights.read(self.name, 0, self.codes.numel()).to(self.codes.device).view_as(self.codes)
-        self.scales.copy_(_scales(weight)[:, 0])
-        self.codes.copy_(weight / self.scales[:, None])
-        self.transposed.view(torch.uint8).copy_(self.codes.view(torch.uint8).T)
+    def load(self, weights: Weights, device: torch.device, resident: Resident) -> None:
+        if self.name not in resident:
+            weight = weights.read(self.name, 0, self.shape.numel()).to(device).view(self.shape)
+            codes = (weight / _scales(weight)).to(FP8)
+            resident[self.name] = codes, codes.view(torch.uint8).T.contiguous().view(FP8), _scales(weight)[:, 0]
+        self.codes, self.transposed, self.scales = resident[self.name]
 
     def forward(self, tokens: Tensor) -> Tensor:
         output = _Product.apply(tokens.flatten(0, -2), self.codes, self.transposed, self.scales)
         return output.unflatten(0, tokens.shape[:-1]) + (0 if self.bias is None else self.bias)
 
 
-def use_fp8_products(component: str, model: nn.Module, blocks: Sequence[str], device: torch.device) -> list[Fp8Linear]:
+def use_fp8_products(component: str, model: nn.Module, block_of: Callable[[str], str]) -> list[Fp8Linear]:
     """Replace the blocks' frozen layers, but for those that modulate a norm: they see one vector and gain nothing."""
     layers = []
-    for prefix, block in model.named_modules():
-        for path, parent in list(block.named_modules(prefix=prefix)) if type(block).__name__ in blocks else ():
-            for name, layer in parent.named_children():
-                if _suits(layer) and "Norm" not in type(parent).__name__:
-                    layers.append(Fp8Linear(logical_name(component, f"{path}.{name}.weight"), layer, device))
-                    parent.register_module(name, layers[-1])
+    for path, parent in list(model.named_modules()):
+        for name, layer in parent.named_children():
+            modulates = "Norm" in type(parent).__name__ or "modulation" in path
+            if block_of(path) and _suits(layer) and not modulates:
+                layers.append(Fp8Linear(logical_name(component, f"{path}.{name}.weight"), layer))
+                parent.register_module(name, layers[-1])
     return layers
 
 

@@ -27,7 +27,7 @@ class _UniformGradient(torch.autograd.Function):
     """Hands attention its gradient in one memory layout, whatever followed it in the forward pass.
 
     cuDNN's backward pass, the fastest on Hopper, reuses the plan of the first call with the same queries, keys and
-    values. Flux's two kinds of block deliver differently strided gradients, which it then reads out of bounds.
+    values. Double and single blocks deliver differently strided gradients, which it then reads out of bounds.
     """
 
     @staticmethod

@@ -36,6 +36,7 @@ class Span:
 
 class Pack:
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], ranks: int) -> None:
+        self.names = tuple(shapes)
         self.spans: list[Span] = []
         self._sections: list[int] = []  # each parameter, then its padding if it has any
         self._places: list[int] = []

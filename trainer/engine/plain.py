@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..job import Job
-from ..planning.deepspeed import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from ..plan.deepspeed import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
 from .base import Engine
 from .graphs import Graphed
-from .optimizers import choose_rule
+from .optimizers import build_optimizer
 from .packs import Partition
 from .state import Scalars
 from .units import Assembly
@@ -35,9 +35,9 @@ class PlainEngine(Engine):
             self._gradients.append(master.grad)
             groups.setdefault(unit.component, []).append(master)
             masters.append(Partition(master, unit.packs["trained"].spans, len(masters) % world.size == world.rank))
-        rule = choose_rule(job, world, groups)
-        rule.allocate(masters)
-        super().__init__(job, world, assembly, rule, masters)
+        optimizer = build_optimizer(job, world, groups)
+        optimizer.allocate(masters)
+        super().__init__(job, world, assembly, optimizer, masters)
 
         self._accumulates = job.settings.gradient_accumulation_steps > 1
         self._scales = job.settings.mixed_precision == "fp16"
@@ -74,7 +74,7 @@ class PlainEngine(Engine):
         if limit := self.settings.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         overflow = (~norm.isfinite()).float()
-        self.rule.step(divisor, overflow)
+        self.optimizer.step(divisor, overflow)
         if self._scales:
             torch._amp_update_scale_(self._scale, self._steps_at_scale, overflow, 2.0, 0.5, LOSS_SCALE_WINDOW)
         if self._accumulates:

@@ -5,7 +5,7 @@ them to the block for the length of one call. DeepSpeed is shown only the units,
 block; pipelines are shown diffusers' model, which they call as usual.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,12 @@ from torch.utils.checkpoint import checkpoint
 
 from .packs import Pack
 
-DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Resident = dict[Hashable, Any]
+"""Frozen weights that are on the device already, by the names of the parameters that they hold."""
 
 
 @dataclass(frozen=True)
-class Socket:
+class ParameterRef:
     """Where a module looks for one of its parameters."""
 
     name: str
@@ -31,7 +32,7 @@ class Socket:
     def parameter(self) -> Any:
         return self.module._parameters[self.attribute]
 
-    def plug(self, tensor: Any) -> None:
+    def set(self, tensor: Any) -> None:
         self.module._parameters[self.attribute] = tensor
 
 
@@ -43,10 +44,11 @@ class Storage:
     dtype: torch.dtype
     frozen_dtype: torch.dtype
     ranks: int
+    resident: Resident
 
 
 class Unit(nn.Module):
-    def __init__(self, component: str, block: nn.Module, sockets: Sequence[Socket], storage: Storage) -> None:
+    def __init__(self, component: str, block: nn.Module, refs: Sequence[ParameterRef], storage: Storage) -> None:
         super().__init__()
         self.component = component
         self.recompute = False
@@ -57,18 +59,20 @@ class Unit(nn.Module):
         self.training_forward = self.plain_forward
 
         self.packs: dict[str, Pack] = {}
-        self._sockets: dict[str, list[Socket]] = {}
+        self._refs: dict[str, list[ParameterRef]] = {}
         for role, dtype in (("trained", storage.dtype), ("frozen", storage.frozen_dtype)):
             trained = role == "trained"
-            if chosen := [socket for socket in sockets if socket.parameter.requires_grad == trained]:
-                self._sockets[role] = chosen
+            if chosen := [ref for ref in refs if ref.parameter.requires_grad == trained]:
+                self._refs[role] = chosen
                 self.packs[role] = Pack({s.name: tuple(s.parameter.shape) for s in chosen}, storage.ranks)
-                flat = torch.zeros(self.packs[role].numel, dtype=dtype, device=storage.device)
+                flat = None if trained else storage.resident.get(self.packs[role].names)
+                if flat is None:
+                    flat = torch.zeros(self.packs[role].numel, dtype=dtype, device=storage.device)
                 self.register_parameter(role, nn.Parameter(flat, requires_grad=trained))
 
-        # Between calls the block keeps an empty parameter in each socket, to answer for its dtype and device.
-        self._vacant = torch.empty(0, dtype=storage.dtype, device=storage.device)
-        self._vacate()
+        # Between calls the block keeps an empty parameter in each place, to answer for its dtype and device.
+        self._placeholder = torch.empty(0, dtype=storage.dtype, device=storage.device)
+        self._unbind()
         block.forward = lambda *args, **kwargs: self(args, kwargs)  # DeepSpeed hooks positional arguments only
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,24 +85,24 @@ class Unit(nn.Module):
             return self._run(self.training_forward, args, kwargs)
 
     def _run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._lending():
+        with self._bound():
             return forward(*args, **kwargs)
 
     @contextmanager
-    def _lending(self) -> Iterator[None]:
+    def _bound(self) -> Iterator[None]:
         for role, pack in self.packs.items():
-            views = pack.unpack(getattr(self, role).to(self._vacant.dtype))
-            for socket, view in zip(self._sockets[role], views, strict=True):
-                socket.plug(view)
+            views = pack.unpack(getattr(self, role).to(self._placeholder.dtype))
+            for ref, view in zip(self._refs[role], views, strict=True):
+                ref.set(view)
         try:
             yield
         finally:
-            self._vacate()
+            self._unbind()
 
-    def _vacate(self) -> None:
-        for sockets in self._sockets.values():
-            for socket in sockets:
-                socket.plug(self._vacant)
+    def _unbind(self) -> None:
+        for refs in self._refs.values():
+            for ref in refs:
+                ref.set(self._placeholder)
 
     def _saving_by_address(self) -> AbstractContextManager[None]:
         """Make autograd remember where a weight lies: saving the view would keep every gathered block alive."""
@@ -120,7 +124,7 @@ class Assembly(nn.Module):
     def __init__(
         self,
         components: Mapping[str, nn.Module],
-        blocks: Sequence[str],
+        block_of: Callable[[str], str],
         losses: Callable[..., Tensor],
         storage: Storage,
     ) -> None:
@@ -133,8 +137,8 @@ class Assembly(nn.Module):
                 owner, _, attribute = path.rpartition(".")
                 dtype = storage.dtype if buffer.is_floating_point() else buffer.dtype
                 setattr(model.get_submodule(owner), attribute, buffer.to(storage.device, dtype))
-            for block, sockets in _divide(component, model, blocks).items():
-                self.units.append(Unit(component, block, sockets, storage))
+            for block, refs in _divide(component, model, block_of).items():
+                self.units.append(Unit(component, block, refs, storage))
                 self.add_module(str(len(self.units)), self.units[-1])
                 if block is not model:
                     self.blocks.append(self.units[-1])
@@ -153,18 +157,11 @@ def logical_name(component: str, parameter: str) -> str:
     return f"{component}.{parameter}".replace(".base_layer.", ".").replace(".default.", ".")
 
 
-def _divide(component: str, model: nn.Module, blocks: Sequence[str]) -> dict[nn.Module, list[Socket]]:
-    """Give each parameter to the outermost block around it, or else to the model itself."""
-    sockets: dict[nn.Module, list[Socket]] = {}
-
-    def visit(module: nn.Module, prefix: str, holder: nn.Module) -> None:
-        if holder is model and type(module).__name__ in blocks:
-            holder = module
+def _divide(component: str, model: nn.Module, block_of: Callable[[str], str]) -> dict[nn.Module, list[ParameterRef]]:
+    """Give each parameter to the block around it, or else to the model itself."""
+    refs: dict[nn.Module, list[ParameterRef]] = {}
+    for path, module in model.named_modules():
         for attribute, _ in module.named_parameters(recurse=False):
-            socket = Socket(logical_name(component, prefix + attribute), module, attribute)
-            sockets.setdefault(holder, []).append(socket)
-        for name, child in module.named_children():
-            visit(child, f"{prefix}{name}.", holder)
-
-    visit(model, "", model)
-    return sockets
+            name = logical_name(component, f"{path}.{attribute}".lstrip("."))
+            refs.setdefault(model.get_submodule(block_of(path)), []).append(ParameterRef(name, module, attribute))
+    return refs

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from ..families.model import DTYPES
 from ..job import Job
-from ..planning.deepspeed import deepspeed_config
+from ..plan.deepspeed import deepspeed_config
 from .base import Engine
 from .ops import forbid_compiling
-from .optimizers import choose_rule
+from .optimizers import build_optimizer
 from .packs import Pack, Partition, Span
 from .state import Scalars
-from .units import DTYPES, Assembly
+from .units import Assembly
 from .world import World
 
 
@@ -30,15 +32,16 @@ class ZeroEngine(Engine):
 
         components = dict.fromkeys(unit.component for unit in assembly.units)
         groups = {name: [flat for flat, _ in assembly.flats("trained", name)] for name in components}
-        rule = choose_rule(job, world, groups)
-        self._engine, _ = accelerator.prepare(assembly, rule.optimizer)
+        optimizer = build_optimizer(job, world, groups)
+        self._engine, _ = accelerator.prepare(assembly, optimizer.torch_optimizer)
+        unset_hf_deepspeed_config()  # or transformers would shard every model that is made from now on
         self._zero = self._engine.optimizer
         self._zero.loss_scaler.raise_error_at_min_scale = False  # the loop ends such a run, with a clearer message
 
         packs = dict(assembly.flats("trained"))
         masters = self._stage3_masters(packs, world.rank) if self._shards_weights else self._stage2_masters(packs)
-        rule.allocate(masters)
-        super().__init__(job, world, assembly, rule, masters)
+        optimizer.allocate(masters)
+        super().__init__(job, world, assembly, optimizer, masters)
 
     def _stage3_masters(self, packs: Mapping[Tensor, Pack], rank: int) -> list[Partition]:
         """Every flat parameter is cut into equal slices, and a master tensor strings this rank's slices together."""
@@ -67,13 +70,10 @@ class ZeroEngine(Engine):
             masters.append(Partition(master, spans))
         return masters
 
-    def _frozen(self) -> list[Partition]:
+    def _held(self, flat: Any, pack: Pack) -> Partition:
         if not self._shards_weights:
-            return super()._frozen()
-        return [
-            Partition(flat.ds_tensor, pack.window(self.world.rank * flat.partition_numel(), flat.partition_numel()))
-            for flat, pack in self.assembly.flats("frozen")
-        ]
+            return super()._held(flat, pack)
+        return Partition(flat.ds_tensor, pack.window(self.world.rank * flat.partition_numel(), flat.partition_numel()))
 
     def _backward(self, batch: Mapping[str, Tensor], last: bool) -> Tensor:
         losses = self._engine(batch)
@@ -109,8 +109,10 @@ class ZeroEngine(Engine):
 def _accelerator(config: dict[str, Any], world: World) -> Any:
     forbid_compiling()
     import deepspeed
-    from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+    from accelerate import Accelerator, DeepSpeedPlugin, PartialState, state
 
+    state.AcceleratorState._reset_state(reset_partial_state=True)  # a singleton, with the config of the run before
+    deepspeed.get_accelerator().reset_peak_memory_stats = lambda *_: None  # the text encoders count towards the peak
     deepspeed.utils.logger.setLevel(logging.ERROR)
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]  # left by `accelerate launch`, they would overrule the settings

@@ -3,5 +3,3 @@
 from .headers import TensorInfo
 from .model import Model
 from .opening import open_model
-
-__all__ = ["Model", "TensorInfo", "open_model"]

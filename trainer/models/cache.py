@@ -8,20 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..storage.folder import disk_errors, locked
-from ..storage.scratch import default_work_dir, human_size, require_space
+from ..base.storage.folder import locked
+from ..base.storage.scratch import human_size, require_space
 from . import layout
-from .patchwork import Patchwork, write_patchworks
+from .lazy import LazyTensor, write_tensors
 
 log = logging.getLogger(__name__)
-
-
-def cache_folder(work_dir: str | None) -> Path:
-    """The same caches that `train` uses, for commands that have no run."""
-    folder = (Path(work_dir).expanduser().absolute() if work_dir else default_work_dir()) / "cache"
-    with disk_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def make_once(cache_dir: Path, recipe: object, inputs: Iterable[Path], make: Callable[[Path], None]) -> Path:
@@ -41,7 +33,7 @@ def make_once(cache_dir: Path, recipe: object, inputs: Iterable[Path], make: Cal
     return folder
 
 
-def convert(configs: Path, stem: str, tensors: Mapping[str, Patchwork], cache_dir: Path, *, weights: bool) -> Path:
+def convert(configs: Path, stem: str, tensors: Mapping[str, LazyTensor], cache_dir: Path, *, weights: bool) -> Path:
     """A component's folder, with the configs of another and these tensors."""
     descriptions = [configs / name for name in filter(layout.is_description, layout.files_in(configs))]
     pieces = [piece for made in tensors.values() for piece in made.pieces]
@@ -52,7 +44,7 @@ def convert(configs: Path, stem: str, tensors: Mapping[str, Patchwork], cache_di
             log.info("Converting %s of %s, once for this node", human_size(size), pieces[0].file.name)
         for file in descriptions:
             shutil.copyfile(file, folder / file.name)
-        write_patchworks(folder / f"{stem}.safetensors", tensors, weights=weights)
+        write_tensors(folder / f"{stem}.safetensors", tensors, weights=weights)
 
     return make_once(cache_dir, (stem, tensors, weights), [*descriptions, *(piece.file for piece in pieces)], make)
 

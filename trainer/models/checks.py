@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..base.errors import BadInput
 from ..config import Settings
-from ..errors import BadInput
+from ..families import SPECS
 from . import layout
-from .catalog import ROWS, Row, row_for
 from .headers import FLOATS, LFS_POINTER, TensorInfo, describe_impostor
 from .model import Model
 
 # "stable_diffusion" is diffusers' own module for the safety checker. Any other name is a file in the repository.
 LIBRARIES = ("diffusers", "transformers", "stable_diffusion")
-SUPPORTED = "Supported: " + "; ".join(row.title for row in ROWS) + "."
+SUPPORTED = "Supported: " + "; ".join(spec.title for spec in SPECS.values()) + "."
 OTHER_TASKS = {
     "Inpaint": "an inpainting model",
     "Fill": "an inpainting model",
@@ -32,7 +32,7 @@ def check_settings(settings: Settings) -> None:
         raise BadInput("--pretrained_lora_name_or_path continues a LoRA, so it cannot go with --method full.")
 
 
-def identify(index: dict[str, Any], source: str) -> Row:
+def identify(index: dict[str, Any], source: str) -> str:
     """The family of the pipeline that a model_index.json describes."""
     pipeline = index.get("_class_name")
     listed = layout.listed_components(index)
@@ -42,33 +42,36 @@ def identify(index: dict[str, Any], source: str) -> Row:
             f"{source} needs code of its own ({', '.join(foreign) or 'a custom pipeline'}), "
             f"and code from a model repository is never run. {SUPPORTED}"
         )
-    row = row_for(str(pipeline))
-    if row is None:
+    family = next(
+        (name for name, spec in SPECS.items() if pipeline in (spec.pipeline_class, *spec.sibling_pipelines)), None
+    )
+    if family is None:
         task = next((f"{task}, " for word, task in OTHER_TASKS.items() if word in str(pipeline)), "")
         raise BadInput(f"{source} is {task}a {pipeline}, which cannot be trained here. {SUPPORTED}")
-    if missing := [component for component in row.components if component not in listed]:
-        hint = " That is how SDXL's refiner looks: train the base model." if row.family == "sdxl" else ""
-        raise BadInput(f"{source} has no {' and no '.join(missing)}, which a {pipeline} needs for training.{hint}")
-    if (found := listed[row.denoiser][1]) != row.denoiser_class:
-        raise BadInput(f"The {row.denoiser} of {source} is a {found}, not a {row.denoiser_class}. {SUPPORTED}")
-    return row
+    spec = SPECS[family]
+    if missing := [component for component in spec.components if component not in listed]:
+        raise BadInput(
+            f"{source} has no {' and no '.join(missing)}, which a {pipeline} needs for training.{spec.if_incomplete}"
+        )
+    if (found := listed[spec.denoiser][1]) != spec.denoiser_class:
+        raise BadInput(f"The {spec.denoiser} of {source} is a {found}, not a {spec.denoiser_class}. {SUPPORTED}")
+    return family
 
 
 def check_configs(model: Model) -> None:
     """All that can be told with no weights at hand."""
-    for component in model.row.components:
+    for component in model.spec.components:
         if "quantization_config" in model.config(component):
             raise _quantised(f"The {component} of {model.source}", "its config has a quantization_config")
-    for tokenizer in model.row.tokenizers:
+    for tokenizer in model.spec.tokenizers:
         _check_vocabulary(model, tokenizer)
     _check_channels(model)
-    if model.denoiser == "unet":
-        _check_objective(model)
+    model.spec.check(model, model.source)
 
 
 def check_model(model: Model) -> None:
     check_configs(model)
-    for component in model.row.networks:
+    for component in model.spec.networks:
         tensors = model.tensors(component)
         check_unquantised(tensors, f"The {component} of {model.source}")
         if not any(info.dtype in FLOATS for info in tensors.values()):
@@ -102,23 +105,11 @@ def _check_vocabulary(model: Model, tokenizer: str) -> None:
 def _check_channels(model: Model) -> None:
     """Inpainting and control models are often saved under the plain pipeline's name, but take extra channels."""
     vae, denoiser = model.config("vae"), model.config(model.denoiser)
-    if vae.get("_class_name") not in ("AutoencoderKL", "AutoencoderKLFlux2"):
+    if vae.get("_class_name") != model.spec.vae_class:
         raise BadInput(f"The VAE of {model.source} is a {vae.get('_class_name')}, not the family's autoencoder.")
-    expected = vae.get("latent_channels", 4) * model.row.packing**2
+    expected = vae.get("latent_channels", 4) * model.spec.packing**2
     if (found := denoiser.get("in_channels", expected)) != expected:
         raise BadInput(
             f"The {model.denoiser} of {model.source} takes {found} channels and its VAE makes {expected}: it is an "
             "inpainting, Fill or control model, or the VAE is another family's. Use a text-to-image model."
         )
-
-
-def _check_objective(model: Model) -> None:
-    unet, scheduler = model.config("unet"), model.config("scheduler")
-    if unet.get("time_cond_proj_dim"):
-        raise BadInput(f"{model.source} is a latent consistency model. Train the model that it was distilled from.")
-    if unet.get("class_embed_type") or unet.get("num_class_embeds"):
-        raise BadInput(f"The UNet of {model.source} is conditioned on more than text. Use a text-to-image model.")
-    if str(scheduler.get("_class_name")).startswith("EDM") or model.config("vae").get("latents_mean"):
-        raise BadInput(f"{model.source} is an EDM model, such as Playground 2.5 or CosXL. {SUPPORTED}")
-    if (prediction := scheduler.get("prediction_type", "epsilon")) not in ("epsilon", "v_prediction"):
-        raise BadInput(f"{model.source} predicts the {prediction}. Only epsilon and v_prediction can be trained.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 
 FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 ITEM_SIZES = FLOATS | {

@@ -15,8 +15,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from ..errors import BadInput, Failure
-from ..storage.scratch import human_size, require_space
+from ..base.errors import BadInput, Failure
+from ..base.storage.scratch import can_write, human_size, require_space
 from .sources import Source, keep_head, names_in
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Hub(Source):
             return snapshot
         if self.unreachable:
             raise self.unreachable
-        cache = next(filter(_is_writable, self._caches), self._caches[-1])
+        cache = next(filter(can_write, self._caches), self._caches[-1])
         missing = [path for path in paths if not (self._snapshot(cache) / path).exists()]
         if (size := sum(self._sizes[path] for path in missing)) > 10**7:
             require_space(cache, size, self._repo, "HF_HOME")
@@ -136,10 +136,6 @@ def explained(repo: str, advice: str = FETCH) -> Iterator[None]:
         raise Failure(
             f"Asking {constants.ENDPOINT} for {repo} failed ({reason}). Try again. {advice}".strip()
         ) from None
-
-
-def _is_writable(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.parents) if _exists(path)), os.W_OK)
 
 
 def _exists(path: Path) -> bool:

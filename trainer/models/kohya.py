@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from . import naming
+from ..families import naming
 from .model import Model
 
 
@@ -36,12 +36,11 @@ def layers(model: Model, component: str, scheme: naming.Scheme) -> list[Layer]:
 
 def kohya_layers(model: Model) -> dict[str, Layer]:
     """Every layer that a LoRA could adapt, by kohya's name for it."""
-    # kohya trains SD 1.x and 2.x on diffusers' UNet, and all later models in their original form.
-    schemes = {model.denoiser: naming.unchanged if model.family == "sd" else naming.DENOISERS[model.family]}
+    schemes: dict[str, naming.Scheme] = {model.denoiser: model.spec.kohya_place}
     prefixes = {model.denoiser: "lora_unet"}
-    for number, encoder in enumerate(model.trainable_text_encoders, 1):
+    for encoder in model.trainable_text_encoders:
         schemes[encoder] = naming.clip
-        prefixes[encoder] = "lora_te" if model.family == "sd" else f"lora_te{number}"
+        prefixes[encoder] = model.spec.kohya_prefix(encoder)
     return {
         flatten(f"{prefixes[component]}.{layer.path}"): layer
         for component, scheme in schemes.items()

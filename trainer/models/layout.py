@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .headers import LFS_POINTER, describe_impostor
 
 INDEX = "model_index.json"

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.errors import BadInput
+from ..base.seeds import derive_seed
 from ..config import Settings
-from ..errors import BadInput
-from ..seeds import derive_seed
-from . import naming
+from ..families import naming
 from .cache import make_once
 from .headers import FLOATS, TensorFile, TensorInfo, is_safetensors, read_header
 from .kohya import Layer, flatten, kohya_layers, layers
@@ -65,7 +65,7 @@ def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
 
     recipe = (list(adapters), rank, alpha, settings.seed)
     folder = make_once(cache_dir, recipe, [info.file for info in tensors.values()], make)
-    endings = {component: _endings(model, component, list(adapters)) for component in model.row.networks}
+    endings = {component: _endings(model, component, list(adapters)) for component in model.spec.networks}
     return InitialLora(file=folder / LORA_FILE, rank=rank, alpha=alpha, layers=endings)
 
 

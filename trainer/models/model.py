@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from ..families import SPECS
+from ..families.spec import Spec
 from . import layout
-from .catalog import CATALOG, Row
 from .headers import FLOATS, TensorInfo, read_header
 
 FINGERPRINT_ELEMENTS = 256
@@ -37,24 +38,24 @@ class Model(BaseModel):
     lora: InitialLora | None = None
 
     @property
-    def row(self) -> Row:
-        return CATALOG[self.family]
+    def spec(self) -> Spec:
+        return SPECS[self.family]
 
     @property
     def pipeline_class(self) -> str:
-        return self.row.pipeline_class
+        return self.spec.pipeline_class
 
     @property
     def denoiser(self) -> str:
-        return self.row.denoiser
+        return self.spec.denoiser
 
     @property
     def text_encoders(self) -> tuple[str, ...]:
-        return self.row.text_encoders
+        return self.spec.text_encoders
 
     @property
     def trainable_text_encoders(self) -> tuple[str, ...]:
-        return self.row.trainable_text_encoders
+        return self.spec.trainable_text_encoders
 
     @property
     def index(self) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class Model(BaseModel):
         return [
             name
             for name in layout.listed_components(self.index)
-            if name in self.row.components or layout.is_whole(layout.files_in(self.folder(name)))
+            if name in self.spec.components or layout.is_whole(layout.files_in(self.folder(name)))
             if all(file.suffix == ".safetensors" for file in self.weight_files(name))
         ]
 
@@ -114,7 +115,7 @@ class Model(BaseModel):
         Checkpoints record it, so what goes into it must not change.
         """
         digest = hashlib.blake2b(digest_size=16)
-        for network in [component] if component else self.row.networks:
+        for network in [component] if component else self.spec.networks:
             for name, info in sorted(self.tensors(network).items()):
                 start = max(0, info.numel - FINGERPRINT_ELEMENTS) // 2
                 digest.update(repr((name, info.dtype, info.shape)).encode())
@@ -136,43 +137,27 @@ class Model(BaseModel):
     @property
     def multiple(self) -> int:
         """What the sides of a picture must divide by."""
-        return self.vae_scale * self.row.packing * (self.config(self.denoiser).get("patch_size") or 1)
+        return (
+            self.vae_scale * self.spec.packing * (self.config(self.denoiser).get("patch_size") or self.spec.patch_size)
+        )
 
     @property
     def largest_side(self) -> int | None:
-        """The longest side in pixels that a denoiser with a fixed table of positions (SD3) can take."""
+        """The longest side in pixels that a denoiser with a fixed table of positions can take."""
         positions = self.config(self.denoiser).get("pos_embed_max_size")
         return positions * self.multiple if positions else None
 
-    @property
-    def resolution(self) -> int:
-        """The side of the pictures that the model was made for."""
-        denoiser = self.config(self.denoiser)
-        if latent := denoiser.get("sample_size"):
-            latent = _side(latent)
-            # The first SD 1.x configs say 32 for a model trained at 64. The stock pipeline corrects them too.
-            if self.family == "sd" and _release(denoiser.get("_diffusers_version", "0.9")) < (0, 9):
-                latent = max(latent, 64)
-            return latent * self.vae_scale
-        return _side(self.config("vae").get("sample_size", 1024))
-
-    @property
-    def is_distilled(self) -> bool:
-        """Whether this is its family's few-step model: FLUX.1 schnell, or a klein that is not a base model."""
-        if self.family == "flux":
-            return not self.config(self.denoiser).get("guidance_embeds", False)
-        return bool(self.index.get("is_distilled"))
-
     def defaults(self, method: str) -> dict[str, Any]:
         """Settings that suit this model, for those that the user leaves open."""
-        row = self.row
-        defaults = {**row.defaults, **(row.distilled if self.is_distilled else {}), "resolution": self.resolution}
-        defaults["learning_rate"] = row.lora_rate if method == "lora" else row.full_rate
+        spec = self.spec
+        defaults = {**spec.defaults, **(spec.distilled if spec.is_distilled(self) else {})}
+        defaults["resolution"] = spec.resolution(self)
+        defaults["learning_rate"] = spec.lora_rate if method == "lora" else spec.full_rate
         if method != "lora":
             del defaults["lora_layers"]
         if length := defaults.get("max_sequence_length"):
             defaults["max_sequence_length"] = int(
-                min(length, self.config(row.tokenizers[-1]).get("model_max_length") or length)
+                min(length, self.config(spec.tokenizers[-1]).get("model_max_length") or length)
             )
         if self.lora:
             defaults |= {"rank": self.lora.rank, "lora_alpha": self.lora.alpha}
@@ -183,11 +168,3 @@ class Model(BaseModel):
     def lora_modules(self, component: str) -> list[str]:
         """What the run must adapt in a component so as to keep all of the LoRA that it starts from."""
         return list(self.lora.layers.get(component, ())) if self.lora else []
-
-
-def _side(size: int | list[int]) -> int:
-    return max(size) if isinstance(size, list) else size
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.errors import BadInput, Failure
 from ..config import Settings
-from ..errors import BadInput, Failure
+from ..families import SPECS
 from . import cache, layout, single_file
 from .checks import check_configs, check_model, check_settings, identify
 from .headers import TensorInfo
+from .lazy import LazyTensor
 from .model import Model
-from .patchwork import Patchwork
 from .sources import Folder, Source, locate
 
 log = logging.getLogger(__name__)
@@ -66,13 +67,13 @@ class Opener:
                 logging.INFO, f"{location} is a single file: taking configs and tokenizers from {pipeline.label}"
             )
             outline = self._outline(pipeline)
-            components = list(outline.row.components)
+            components = list(outline.spec.components)
             entries = self._unpack(tensors, location, pipeline, outline)
         elif base_pipeline:
             raise BadInput(f"--base_pipeline is for single files, and {location} is a whole pipeline. Leave it out.")
         else:
             pipeline, outline = source, self._outline(source)
-            components = [*outline.row.components, *self._extras(source, outline)]
+            components = [*outline.spec.components, *self._extras(source, outline)]
             entries = {name: source.fetch([name]) / name for name in filter(layout.is_notice, source.files_in())}
 
         if vae:
@@ -88,8 +89,8 @@ class Opener:
         """The pipeline's configs alone, so that what cannot be trained is refused before its weights are downloaded."""
         if layout.INDEX not in pipeline.files_in():
             raise pipeline.lacks(f"has no {layout.INDEX}. --base_pipeline must be a whole diffusers model.")
-        row = identify(layout.read_json(pipeline.fetch([layout.INDEX]) / layout.INDEX), pipeline.label)
-        files = {component: pipeline.files_in(component) for component in row.components}
+        family = identify(layout.read_json(pipeline.fetch([layout.INDEX]) / layout.INDEX), pipeline.label)
+        files = {component: pipeline.files_in(component) for component in SPECS[family].components}
         if absent := [component for component, names in files.items() if not names]:
             raise pipeline.lacks(f"has no {absent[0]}/ folder. Download or copy the whole model.")
         variants = {variant for names in files.values() for variant in map(layout.variant_of, names) if variant}
@@ -100,12 +101,12 @@ class Opener:
         configs = [
             f"{folder}/{name}" for folder, names in files.items() for name in filter(layout.is_description, names)
         ]
-        outline = Model(path=pipeline.fetch([layout.INDEX, *configs]), source=pipeline.label, family=row.family)
+        outline = Model(path=pipeline.fetch([layout.INDEX, *configs]), source=pipeline.label, family=family)
         check_configs(outline)
         return outline
 
     def _extras(self, pipeline: Source, outline: Model) -> list[str]:
-        optional = [name for name in layout.listed_components(outline.index) if name not in outline.row.components]
+        optional = [name for name in layout.listed_components(outline.index) if name not in outline.spec.components]
         return [name for name in optional if self.extras and layout.is_whole(pipeline.files_in(name))]
 
     def _tell(self, level: int, message: str) -> None:
@@ -140,13 +141,13 @@ class Opener:
             source.tensors(paths, weights=self.weights)  # refuses damaged files
             return root / folder
         configs = source.fetch(_join(folder, name) for name in filter(layout.is_description, names)) / folder
-        tensors = {name: Patchwork.of(info) for name, info in source.tensors(paths, weights=self.weights).items()}
+        tensors = {name: LazyTensor.of(info) for name, info in source.tensors(paths, weights=self.weights).items()}
         return self._convert(configs, stem, tensors)
 
     def _unpack(self, tensors: dict[str, TensorInfo], label: str, pipeline: Source, outline: Model) -> dict[str, Path]:
         """The folders of those components that a single file holds."""
         folders = {}
-        for name, section in single_file.sections(outline.family, outline.config(outline.denoiser)).items():
+        for name, section in outline.spec.sections(outline.config(outline.denoiser)).items():
             wanted = pipeline.tensors(self._weight_paths(pipeline, name), weights=False)
             try:
                 extracted = single_file.extract(tensors, section, wanted, outline.config(name), label)
@@ -175,7 +176,7 @@ class Opener:
             raise BadInput(f"{source.label} holds no VAE.")
         return self._convert(outline.folder("vae"), stem, extracted)
 
-    def _convert(self, configs: Path, stem: str, tensors: dict[str, Patchwork]) -> Path:
+    def _convert(self, configs: Path, stem: str, tensors: dict[str, LazyTensor]) -> Path:
         return cache.convert(configs, stem, tensors, self.cache_dir, weights=self.weights)
 
 

@@ -2,7 +2,7 @@
 
 Such a file is a zip of raw tensor bytes, and a pickle that says where each tensor lies. That pickle is read with
 stand-ins for everything that it names, so nothing is imported or called on its word. torch's `weights_only` loader
-would do as much, but the launcher does not import torch, and it rejects the training state in most SD 1.x checkpoints.
+would do as much, but the launcher does not import torch, and it rejects the training state in most old checkpoints.
 """
 
 import math
@@ -14,7 +14,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import BadInput
+from ..base.errors import BadInput
 from .headers import TensorInfo, describe_impostor
 
 STORAGES = {

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..base.errors import BadInput
+from ..base.storage import open_store
 from ..config import Settings
-from ..errors import BadInput
-from ..storage import open_store
 
 log = logging.getLogger(__name__)
 

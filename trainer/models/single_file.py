@@ -5,74 +5,33 @@ headers say which tensors to look for.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
-from . import naming
+from ..base.errors import BadInput
+from ..families import SPECS, naming
+from ..families.naming import DENOISER, Config, Section
 from .checks import SUPPORTED, check_unquantised
 from .headers import TensorInfo
+from .lazy import LazyTensor, swap_halves, write_tensors
 from .model import Model
-from .naming import Config, Scheme
-from .patchwork import Patchwork, swap_halves, write_patchworks
 
 Tensors = Mapping[str, TensorInfo]
 
 SINGLE_FILE = "model.safetensors"
-DENOISER = "model.diffusion_model."
 DERIVED = ("position_ids", "encoder.embed_tokens.weight")
 """Stored by some versions of transformers and needed by none."""
-
-
-@dataclass(frozen=True)
-class Section:
-    """Where one component lies in a single file."""
-
-    prefixes: tuple[str, ...]
-    """The first is the one that we write."""
-    scheme: Scheme
-    exported: bool = True
-
-
 BARE_VAE = Section(("", "first_stage_model.", "vae."), naming.vae)
-
-
-def sections(family: str, denoiser: Config) -> dict[str, Section]:
-    vae = Section(("first_stage_model.", "vae."), naming.vae, exported=not family.startswith("flux"))
-    t5 = Section(("text_encoders.t5xxl.transformer.",), naming.unchanged, exported=False)
-    clip_l = Section(("text_encoders.clip_l.transformer.",), naming.clip, exported=family == "sd3")
-    match family:
-        case "sd" if denoiser.get("use_linear_projection"):
-            encoders = {"text_encoder": Section(("cond_stage_model.model.",), naming.open_clip)}
-        case "sd":
-            encoders = {"text_encoder": Section(("cond_stage_model.transformer.",), naming.clip)}
-        case "sdxl":
-            encoders = {
-                "text_encoder": Section(("conditioner.embedders.0.transformer.",), naming.clip),
-                "text_encoder_2": Section(("conditioner.embedders.1.model.",), naming.open_clip),
-            }
-        case "sd3":
-            clip_g = Section(("text_encoders.clip_g.transformer.",), naming.clip)
-            encoders = {"text_encoder": clip_l, "text_encoder_2": clip_g, "text_encoder_3": t5}
-        case "flux":
-            encoders = {"text_encoder": clip_l, "text_encoder_2": t5}
-        case _:
-            encoders = {}
-    prefixes = ("", DENOISER) if family.startswith("flux") else (DENOISER, "")
-    name = "unet" if naming.DENOISERS[family] is naming.unet else "transformer"
-    return {name: Section(prefixes, naming.DENOISERS[family]), "vae": vae, **encoders}
 
 
 def check_kind(tensors: Tensors, label: str) -> None:
     """Refuse what is no text-to-image model, before anything is downloaded for it."""
     denoiser = _denoiser(tensors)
-    entry = denoiser.get("input_blocks.0.0.weight")
     if any("lora_" in key or ".lora." in key for key in denoiser):
         raise BadInput(f"{label} is a LoRA. Name its base model here, and it as --pretrained_lora_name_or_path.")
     if any("controlnet_" in key or "input_hint_block" in key for key in denoiser):
         raise BadInput(f"{label} is a ControlNet, which cannot be trained here. Use a text-to-image model.")
-    if (entry and entry.shape[1] != 4) or ("vector_in.in_layer.weight" in denoiser and _width(denoiser, "img_in") > 64):
+    if any(spec.takes_extra_channels(_shapes(denoiser)) for spec in SPECS.values()):
         raise BadInput(f"{label} is an inpainting, Fill or control model. Use a text-to-image model.")
     if any(key.startswith("edm_") for key in tensors):
         raise BadInput(f"{label} is an EDM model, such as Playground 2.5 or CosXL. {SUPPORTED}")
@@ -81,17 +40,12 @@ def check_kind(tensors: Tensors, label: str) -> None:
 
 def usual_pipeline(tensors: Tensors, label: str) -> str:
     """The Hub model with this file's architecture, where its tensors leave no doubt."""
-    denoiser = _denoiser(tensors)
-    if "vector_in.in_layer.weight" in denoiser and "double_blocks.0.img_attn.qkv.weight" in denoiser:
-        return f"black-forest-labs/FLUX.1-{'dev' if 'guidance_in.in_layer.weight' in denoiser else 'schnell'}"
-    context = _width(denoiser, "middle_block.1.transformer_blocks.0.attn2.to_k")
-    if context == 768:
-        return "stable-diffusion-v1-5/stable-diffusion-v1-5"
-    if context == 2048:
-        return "stabilityai/stable-diffusion-xl-base-1.0"
+    shapes = _shapes(_denoiser(tensors))
+    if usual := next(filter(None, (spec.usual_pipeline(shapes) for spec in SPECS.values())), None):
+        return usual
     raise BadInput(
-        f"{label} is not SD 1.x, SDXL or FLUX.1, the models that are recognised in a single file. For SD 2.x, SD3 or "
-        "FLUX.2 klein, add --base_pipeline with the diffusers model that it derives from."
+        f"{label} is not one of the models that are recognised in a single file. "
+        "Add --base_pipeline with the diffusers model that it derives from."
     )
 
 
@@ -104,7 +58,7 @@ def scheduler_changes(tensors: Tensors) -> dict[str, Any]:
     return {key: value for mark, changes in marks.items() if mark in tensors for key, value in changes.items()}
 
 
-def extract(tensors: Tensors, section: Section, wanted: Tensors, config: Config, label: str) -> dict[str, Patchwork]:
+def extract(tensors: Tensors, section: Section, wanted: Tensors, config: Config, label: str) -> dict[str, LazyTensor]:
     """A component's tensors under diffusers' names, in the shapes of `wanted`. Empty if the file has none of them."""
     names = [name for name in wanted if not name.endswith(DERIVED)]
     if "" in section.prefixes and all(name in tensors for name in names):
@@ -129,11 +83,11 @@ def extract(tensors: Tensors, section: Section, wanted: Tensors, config: Config,
             piece = info
             if len(parts) > 1:
                 piece, row = info.rows(row, row + shape[0]), row + shape[0]
-            extracted[name] = Patchwork(shape, swap_halves(piece) if place.swapped else (piece,), place.transposed)
+            extracted[name] = LazyTensor(shape, swap_halves(piece) if place.swapped else (piece,), place.transposed)
     return extracted
 
 
-def check_denoiser(tensors: Tensors, extracted: Mapping[str, Patchwork], label: str) -> None:
+def check_denoiser(tensors: Tensors, extracted: Mapping[str, LazyTensor], label: str) -> None:
     """One with more layers than the pipeline's would otherwise load, without them."""
     if not extracted:
         raise BadInput(f"{label} holds no such denoiser.")
@@ -142,7 +96,7 @@ def check_denoiser(tensors: Tensors, extracted: Mapping[str, Patchwork], label: 
         raise BadInput(f"{label} has {left[0]}, for which there is no place.")
 
 
-def pack(tensors: Tensors, section: Section, config: Config) -> dict[str, Patchwork]:
+def pack(tensors: Tensors, section: Section, config: Config) -> dict[str, LazyTensor]:
     """The reverse of `extract`."""
     groups = naming.originals(section.scheme, [name for name in tensors if not name.endswith(DERIVED)], config)
     return {
@@ -152,25 +106,25 @@ def pack(tensors: Tensors, section: Section, config: Config) -> dict[str, Patchw
 
 
 def write_single_file(model: Model, path: Path) -> None:
-    made: dict[str, Patchwork] = {}
-    for component, section in sections(model.family, model.config(model.denoiser)).items():
+    made: dict[str, LazyTensor] = {}
+    for component, section in model.spec.sections(model.config(model.denoiser)).items():
         if section.exported:
             made |= pack(model.tensors(component), section, model.config(component))
-    scheduler, empty = model.config("scheduler"), Patchwork.of(TensorInfo((0,), "F32", path, 0))
+    scheduler, empty = model.config("scheduler"), LazyTensor.of(TensorInfo((0,), "F32", path, 0))
     if scheduler.get("prediction_type") == "v_prediction":
         made["v_pred"] = empty
     if scheduler.get("rescale_betas_zero_snr"):
         made["ztsnr"] = empty
-    write_patchworks(path, made)
+    write_tensors(path, made)
 
 
-def _stack(infos: list[TensorInfo], place: naming.Place) -> Patchwork:
+def _stack(infos: list[TensorInfo], place: naming.Place) -> LazyTensor:
     shape = (sum(info.shape[0] for info in infos), *infos[0].shape[1:])
     if place.transposed:
-        return Patchwork(shape[::-1], tuple(infos), transposed=True)
+        return LazyTensor(shape[::-1], tuple(infos), transposed=True)
     if place.convolution:
         shape = (*shape[:2], 1, 1)
-    return Patchwork(shape, swap_halves(infos[0]) if place.swapped else tuple(infos))
+    return LazyTensor(shape, swap_halves(infos[0]) if place.swapped else tuple(infos))
 
 
 def _denoiser(tensors: Tensors) -> dict[str, TensorInfo]:
@@ -180,13 +134,13 @@ def _denoiser(tensors: Tensors) -> dict[str, TensorInfo]:
 
 
 def _find(tensors: Tensors, key: str) -> TensorInfo | None:
-    """Early SD 1.x files have no `text_model.` level, and ComfyUI saves Flux's norms as `weight`."""
+    """Early files have no `text_model.` level, and ComfyUI saves a norm's `scale` as `weight`."""
     spellings = (key, key.replace(".text_model.", "."), key.replace("_norm.scale", "_norm.weight"))
     return next((tensors[spelling] for spelling in spellings if spelling in tensors), None)
 
 
-def _width(tensors: Tensors, layer: str) -> int:
-    return info.shape[-1] if (info := tensors.get(f"{layer}.weight")) else 0
+def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {key: info.shape for key, info in tensors.items()}
 
 
 def _squeeze(shape: tuple[int, ...]) -> tuple[int, ...]:

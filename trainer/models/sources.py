@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import storage
-from ..errors import BadInput, Failure
-from ..storage.folder import replacing
+from ..base import storage
+from ..base.errors import BadInput, Failure
+from ..base.storage.folder import replace_file
 from . import layout
 from .headers import LARGEST_HEADER, TensorInfo, check_complete, is_safetensors, read_head, read_header
 from .pickles import read_pickle
@@ -114,8 +114,7 @@ def keep_head(file: Path, label: str, read_start: Callable[[int], bytes]) -> Pat
         start = read_start(USUAL_HEADER)
         if USUAL_HEADER < (size := 8 + int.from_bytes(start[:8], "little")) <= LARGEST_HEADER:
             start = read_start(size)
-        with replacing(file) as unfinished:
-            unfinished.write_bytes(read_head(io.BytesIO(start), label))
+        replace_file(file, read_head(io.BytesIO(start), label))
     return file
 
 

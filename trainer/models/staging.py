@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import Failure
+from ..base.errors import Failure
 from . import layout
 
 STAGE = ".partial-model"

@@ -1,23 +1,18 @@
 """A scheduler is one function, from the settings and the environment to a placement or nothing."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..placement import Placement
 from .explicit import from_flags, from_hostfile, single_machine
 from .kubernetes import from_indexed_job, from_kubeflow, from_pytorch_job
 from .launchers import from_deepspeed, from_rank_variables, from_torchrun
 from .mpi import from_mpi
+from .reading import Environ
 from .slurm import from_slurm
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
-    from .reading import Environ
 
 # Launchers nest, and the inner one inherits the outer one's variables, so the innermost comes first.
 SOURCES = (

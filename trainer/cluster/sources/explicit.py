@@ -1,18 +1,13 @@
 """Plain hosts: a hostfile, accelerate's flags, or this machine alone."""
 
-from __future__ import annotations
-
 import socket
-from typing import TYPE_CHECKING
 
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..hostfile import read_hostfile
 from ..network import LOOPBACK, free_port, interfaces, is_loopback
 from ..placement import Placement
 from .reading import DEFAULT_PORT, Environ, even_slots, unnamed_hosts
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
 
 
 def from_hostfile(settings: ClusterSettings, environ: Environ) -> Placement | None:

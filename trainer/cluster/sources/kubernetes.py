@@ -1,17 +1,12 @@
 """Kubernetes: Indexed Jobs, JobSets and Kubeflow's operators. All of them count pods, never GPUs."""
 
-from __future__ import annotations
-
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..placement import Placement
 from .reading import DEFAULT_PORT, Environ, even_slots, node_count, number, port, unnamed_hosts
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
 
 HOSTS_FILE = Path("/etc/hosts")
 

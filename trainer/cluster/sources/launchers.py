@@ -1,15 +1,9 @@
 """Launchers that have started one process for each GPU already: torchrun (and accelerate, through it) and deepspeed."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..placement import Placement
 from .reading import MAX_WORKERS, Environ, number, port, unnamed_hosts
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
 
 
 def from_torchrun(settings: ClusterSettings, environ: Environ) -> Placement | None:

@@ -1,22 +1,17 @@
 """mpirun, which tells a process its rank but not where the others are. MPI carries that one exchange, and no more."""
 
-from __future__ import annotations
-
 import functools
 import secrets
 import socket
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
 
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..network import LOOPBACK, free_port
 from ..placement import Placement
 from .reading import Environ, even_slots, number
 from .slurm import is_task
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
 
 SETTLING_SECONDS = 0.5
 """For all ranks to leave their last collective. MPICH over UCX's TCP can hang in Finalize if one enters it earlier."""

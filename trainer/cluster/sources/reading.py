@@ -1,16 +1,11 @@
 """What the sources have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..gpus import visible_gpus
 from ..placement import MAX_NODES
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
 
 Environ = Mapping[str, str]
 

@@ -1,16 +1,10 @@
 """Slurm, with one task for each node or one for each GPU."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from ...errors import BadInput
+from ...base.errors import BadInput
+from ...config.groups.cluster import ClusterSettings
 from ..nodelist import expand_counts, expand_hosts
 from ..placement import Placement
 from .reading import Environ, even_slots, number
-
-if TYPE_CHECKING:
-    from ...config.groups.cluster import ClusterSettings
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
 PORTS = range(20_000, 29_000)  # below both the ephemeral ports and torch's usual ones

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...errors import BadInput
+from ...base.errors import BadInput
 from ..choices import Choice, Choices, choose
 from ..documents import read_mapping
 from ..fields import SETTINGS

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from ...errors import BadInput
+from ...base.errors import BadInput
 from ..choices import Choices, agree, choose
 from .accelerate import read_accelerate
 from .deepspeed import read_deepspeed

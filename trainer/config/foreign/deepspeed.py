@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ...errors import BadInput
+from ...base.errors import BadInput
 from ..choices import Choice, Choices, choose
 from ..documents import read_json
 

@@ -68,7 +68,7 @@ DIFFUSERS: dict[str, Fate] = {
     "validation_scheduler": Ignored("previews use the model's own scheduler"),
     "bnb_quantization_config_path": Refused("bitsandbytes is not supported. --fp8_base halves a LoRA's base"),
     "class_labels_conditioning": Refused(_DEEPFLOYD),
-    "do_edm_style_training": Refused("EDM is not supported. Leave it out, and use a standard SDXL model", switch=True),
+    "do_edm_style_training": Refused("EDM is not supported. Leave it out, and use a standard model", switch=True),
     "do_fp8_training": Refused(_FP8, switch=True),
     "enable_npu_flash_attention": Refused("NPUs are not supported. Leave it out, and run on NVIDIA GPUs", switch=True),
     "final_validation_prompt": Refused("use --validation_prompt, which is also previewed after the last step"),
@@ -79,7 +79,9 @@ DIFFUSERS: dict[str, Fate] = {
         unless=("9 18 27",),
     ),
     "text_encoder_use_attention_mask": Refused(_DEEPFLOYD, switch=True),
-    "tokenizer_max_length": Refused("CLIP reads 77 tokens. For T5 and Qwen use --max_sequence_length", unless=("77",)),
+    "tokenizer_max_length": Refused(
+        "CLIP reads 77 tokens. For other encoders use --max_sequence_length", unless=("77",)
+    ),
     "tokenizer_name": Refused("the export must hold its own tokenizer. Put yours in the model's tokenizer/ folder"),
     "use_dora": Refused("DoRA is not supported. Leave it out to train a plain LoRA", switch=True),
     "validation_images": Refused(_DEEPFLOYD),

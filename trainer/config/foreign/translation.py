@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ...errors import BadInput
+from ...base.errors import BadInput
 from ..choices import Choice, Choices, choose
 from ..fields import SETTINGS
 from ..flags import Parser, Switch

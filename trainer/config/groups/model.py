@@ -16,7 +16,7 @@ class ModelSettings(Group):
     """Which weight files to read, such as fp16."""
     base_pipeline: str | None = None
     """For a single file: the diffusers model that supplies its configs, its tokenizers and any part that it lacks
-    (default: the Hub's SD 1.5, SDXL or FLUX.1, whichever the file is)."""
+    (default: the Hub's model of the file's architecture, where that is recognised)."""
     pretrained_vae_model_name_or_path: str | None = None
     """A VAE to use in place of the model's own."""
     pretrained_lora_name_or_path: str | None = None

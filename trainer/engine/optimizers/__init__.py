@@ -1,4 +1,4 @@
-"""Update rules that work on flat partitions of the weights, and can say what their state means by parameter."""
+"""Optimizers that work on flat partitions of the weights, and can say what their state means by parameter."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +10,11 @@ from ..world import World
 from .adafactor import Adafactor
 from .adamw import AdamW
 from .adamw8bit import AdamW8bit
+from .base import Optimizer
 from .prodigy import Prodigy
-from .rule import Rule
-
-__all__ = ["Rule", "choose_rule"]
 
 
-def choose_rule(job: Job, world: World, parameters: Mapping[str, list[Tensor]]) -> Rule:
+def build_optimizer(job: Job, world: World, parameters: Mapping[str, list[Tensor]]) -> Optimizer:
     """One parameter group for each component, so that each has its own rate."""
     settings = job.settings
     groups: list[dict[str, Any]] = []

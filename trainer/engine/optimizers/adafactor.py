@@ -18,7 +18,7 @@ from ...job import Job
 from ..packs import Partition, Span
 from ..state import Shard
 from ..world import World
-from .piecewise import PiecewiseRule, Update, store
+from .flat import FlatOptimizer, Update, store
 
 EPSILON = 1e-30
 DECAY_POWER = -0.8
@@ -42,7 +42,7 @@ class _Matrix:
         return rows.view(-1)[self.margins[0] : self.margins[0] + self.span.length]
 
 
-class Adafactor(PiecewiseRule):
+class Adafactor(FlatOptimizer):
     def __init__(self, job: Job, world: World, groups: list[dict[str, Any]]) -> None:
         super().__init__(job, groups, world.device)
         self._sharded = job.layout.zero_stage > 0 and world.size > 1

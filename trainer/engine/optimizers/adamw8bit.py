@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ...job import Job
-from ...planning.memory import UPDATE_PIECES
+from ...plan.memory import UPDATE_PIECES
 from ..kernels import can_compile
 from ..packs import ALIGNMENT, Partition, round_up
 from ..state import Shard
-from .piecewise import DITHER, PiecewiseRule, Update, dither, store
+from .flat import DITHER, FlatOptimizer, Update, dither, store
 
 TINY = 1e-37
 
@@ -35,7 +35,7 @@ class Moments:
         return Moments(*(getattr(self, field.name)[blocks] for field in fields(self)))
 
 
-class AdamW8bit(PiecewiseRule):
+class AdamW8bit(FlatOptimizer):
     def __init__(self, job: Job, groups: list[dict[str, Any]], device: torch.device) -> None:
         super().__init__(job, groups, device)
         fused = device.type == "cuda" and job.settings.compile != "off" and can_compile(device)

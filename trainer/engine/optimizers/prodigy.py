@@ -9,19 +9,19 @@ from torch import Tensor
 from ...job import Job
 from ..packs import Partition
 from ..state import Scalars, Shard
-from .rule import Rule
+from .base import Optimizer
 
 SLOTS = {name: f"prodigy_{name}" for name in ("exp_avg", "exp_avg_sq", "s", "p0")}
 """Its moments are scaled by its rate, so they must not pass for Adam's."""
 ESTIMATES = ("d", "d_max", "d_numerator")
 
 
-class Prodigy(Rule):
+class Prodigy(Optimizer):
     def __init__(self, job: Job, groups: list[dict[str, Any]]) -> None:
         import prodigyopt
 
         settings = job.settings
-        self.optimizer = prodigyopt.Prodigy(
+        self.torch_optimizer = prodigyopt.Prodigy(
             groups,
             betas=(settings.adam_beta1, settings.adam_beta2),
             beta3=settings.prodigy_beta3,
@@ -34,30 +34,30 @@ class Prodigy(Rule):
     def allocate(self, masters: list[Partition]) -> None:
         self.masters = masters
         for master in masters:
-            self.optimizer.state[master.weights] = {name: torch.zeros_like(master.weights) for name in SLOTS}
-            self.optimizer.state[master.weights]["step"] = 0
+            self.torch_optimizer.state[master.weights] = {name: torch.zeros_like(master.weights) for name in SLOTS}
+            self.torch_optimizer.state[master.weights]["step"] = 0
 
     def step(self, divisor: Tensor, overflow: Tensor) -> None:
         # The package reads its sums back from the GPU anyway. It fails at the rate of 0 with which a warm-up begins.
-        if overflow or not self.optimizer.param_groups[0]["lr"]:
+        if overflow or not self.torch_optimizer.param_groups[0]["lr"]:
             return
         for master in self.masters:
             assert master.weights.grad is not None
             master.weights.grad.div_(divisor)
-            if not self.optimizer.param_groups[0]["k"]:
-                self.optimizer.state[master.weights]["p0"].copy_(master.weights)
-        self.optimizer.step()
+            if not self.torch_optimizer.param_groups[0]["k"]:
+                self.torch_optimizer.state[master.weights]["p0"].copy_(master.weights)
+        self.torch_optimizer.step()
 
     def shards(self) -> Iterator[Shard]:
         for master in self.masters:
             for name, slot in SLOTS.items():
-                yield from master.shards(slot, self.optimizer.state[master.weights][name])
+                yield from master.shards(slot, self.torch_optimizer.state[master.weights][name])
 
     def scalars(self) -> Scalars:
-        group = self.optimizer.param_groups[0]
+        group = self.torch_optimizer.param_groups[0]
         return {"updates": group["k"]} | {f"prodigy_{name}": group[name] for name in ESTIMATES}
 
     def resume(self, scalars: Scalars) -> None:
         if "prodigy_d" in scalars:
-            for group in self.optimizer.param_groups:
+            for group in self.torch_optimizer.param_groups:
                 group.update({name: scalars[f"prodigy_{name}"] for name in ESTIMATES}, k=scalars["updates"])

@@ -1,0 +1,142 @@
+"""What the planner makes of the published architectures."""
+
+import json
+import logging
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks import architectures
+from benchmarks.cases import CASES
+from trainer import cli
+from trainer.base.errors import BadInput
+from trainer.cluster.placement import Placement
+from trainer.config import Settings
+from trainer.engine.units import _divide
+from trainer.job import Layout
+from trainer.plan import summary
+from trainer.plan.hardware import Hardware
+from trainer.plan.memory import GIB
+from trainer.plan.prepare import prepare
+from trainer.plan.workload import Workload
+
+MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
+FLUX_WEIGHTS = 2 * 11_901_408_320
+
+
+@pytest.fixture
+def plan(full_size, photos, tmp_path):
+    def plan(kind, gpu_memory, slots=(1,), **changes):
+        settings = Settings(
+            pretrained_model_name_or_path=full_size(kind),
+            instance_data_dir=str(photos),
+            instance_prompt="a photo of sks toy",
+            output_dir=str(tmp_path / "output"),
+            work_dir=str(tmp_path),
+            gpu_memory=gpu_memory,
+            **changes,
+        )
+        return prepare(settings, Placement("test", ("host",) * len(slots), slots, 0, "127.0.0.1", 0), weights=False)
+
+    return plan
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, name):
+    case, result = CASES[name], MEASURED[name]
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
+    job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
+    layout = Layout(**result["layout"])
+    predicted = summary.memory(job.model_copy(update={"layout": layout}))["gpu_gib"]
+    # Under DeepSpeed the driver also counts freed blocks, which torch's allocator keeps while there is room.
+    outside = 0.75 + 0.625 * (case.ranks == 1)  # GiB for the CUDA context, and NCCL, which pretended ranks lack
+    needed = result["allocated_gpu_gib"] + outside if layout.zero_stage else result["peak_gpu_gib"]
+    assert needed <= predicted <= 1.1 * needed
+
+
+def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(plan, caplog):
+    with caplog.at_level(logging.WARNING):
+        roomy, tight = (plan("flux", memory, rank=16).layout for memory in (79, 40))
+        assert "changes the result" not in caplog.text
+        small = plan("flux", 22, rank=16).layout
+    assert roomy.recompute == 0 < tight.recompute < 1
+    assert (tight.fp8_frozen, small.fp8_frozen) == (False, True)
+    assert "--no_fp8_base forbids it" in caplog.text
+
+
+def test_explicit_settings_win(plan):
+    assert plan("flux", 22, rank=16, fp8_base=False).layout.offload_parameters
+    assert plan("sd15", 79, zero_stage=2, gradient_checkpointing=True).layout == Layout(zero_stage=2, recompute=1)
+
+
+def test_zero3_recomputes_a_little_rather_than_fill_the_card(plan, monkeypatch):
+    def recomputed(gib):
+        monkeypatch.setattr(Hardware, "find", lambda *_, **__: Hardware(4, gpu_memory=gib * GIB, has_fast_links=True))
+        return plan("flux", gib, slots=(4,), compile="on").layout.recompute
+
+    assert (recomputed(79), recomputed(83)) == (1 / 8, 0)
+
+
+def test_a_frozen_base_that_fits_is_never_sharded(plan):
+    assert plan("flux", 79, slots=(8, 8), rank=16).layout.zero_stage < 3
+
+
+def test_four_pcie_cards_send_two_thirds_of_what_stock_zero3_does(plan):
+    stock = 3 * FLUX_WEIGHTS * 3 / 4  # two gathers and one scatter, around a ring of four
+    sent = summary.memory(plan("flux", 79, slots=(4,)))["sent_per_step_gib"] * GIB
+    assert sent <= 2 / 3 * stock * 1.0001
+
+
+def test_small_cards_gather_the_second_time_from_within_their_node(plan):
+    job = plan("flux", 31, slots=(8,) * 4)
+    assert job.layout.node_ranks == 8
+    assert summary.memory(job)["between_nodes_gib"] * GIB == pytest.approx(2 * FLUX_WEIGHTS * 31 / 32, rel=1e-3)
+
+
+def test_a_job_that_cannot_fit_is_refused_with_flags_that_do(plan, full_size, photos, tmp_path, capsys):
+    flags = ["plan", "--pretrained_model_name_or_path", full_size("flux"), "--instance_data_dir", str(photos)]
+    flags += ["--instance_prompt", "sks", "--output_dir", str(tmp_path / "output"), "--work_dir", str(tmp_path)]
+    flags += ["--gpu_memory", "79", "--nproc_per_node", "4", "--zero_stage", "0", "--no_use_8bit_adam", "--json"]
+    assert cli.main(flags) == 2
+    advice = re.search(r"It would fit with (.*?)\. ", capsys.readouterr().err)[1]
+    assert cli.main([*flags, *shlex.split(advice)]) == 0
+    memory = json.loads(capsys.readouterr().out)["memory"]
+    assert memory["gpu_gib"] <= 79
+    assert memory["checkpoint_gib"] * GIB == pytest.approx(6 * FLUX_WEIGHTS, rel=1e-3)
+
+
+def test_where_nothing_helps_it_says_so(plan):
+    with pytest.raises(BadInput, match="text encoder must fit"):
+        plan("flux", 8)
+    with pytest.raises(BadInput, match="lower --train_batch_size"):
+        plan("sd15", 8, train_batch_size=256)
+
+
+def test_a_host_that_is_too_small_for_offloading_is_named(plan, monkeypatch, caplog):
+    card = Hardware(1, gpu_memory=23 * GIB, installed_memory=64 * GIB)
+    monkeypatch.setattr(Hardware, "find", lambda *_, **__: card)
+    assert plan("flux", 23).layout.offload_optimizer
+    assert "several times slower" in caplog.text
+    assert "this node has 64 for it" in caplog.text
+    card = replace(card, host_memory=64 * GIB)
+    with pytest.raises(BadInput, match=r"host memory .* allows 64.* LoRA"):
+        plan("flux", 23)
+
+
+def test_settings_that_contradict_each_other_are_named(plan):
+    with pytest.raises(BadInput, match=r"Prodigy .* needs ZeRO stage 0"):
+        plan("sd15", 79, optimizer="prodigy", zero_stage=3)
+    with pytest.raises(BadInput, match=r"together: --stochastic_rounding needs [^;]*$"):
+        plan("sd15", 79, zero_stage=3, use_8bit_adam=True, stochastic_rounding=True)
+
+
+@pytest.mark.parametrize("kind", architectures.ARCHITECTURES)
+def test_every_family_is_planned_with_the_blocks_that_the_engine_will_have(plan, kind):
+    job = plan(kind, 79, rank=16)
+    denoiser, work = architectures.empty(kind, job.model.denoiser), Workload.of_job(job)
+    units = _divide(job.model.denoiser, denoiser, job.model.spec.block_of)
+    assert work.blocks == len(units.keys() - {denoiser})
+    assert 2 * work.frozen < summary.memory(job)["gpu_gib"] * GIB < 79 * GIB

@@ -1,0 +1,57 @@
+"""A worker can serve many runs."""
+
+import threading
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.harness import job_for, master_weights, on_ranks, train
+from trainer.engine.world import World
+from trainer.models.weights import BaseWeights
+from trainer.train.run import run
+from trainer.train.runtime import Runtime
+
+
+def one_after_another(jobs):
+    """How many elements of the base's denoiser each run reads."""
+    runtime, read, counts = Runtime(World.join(), 1, threading.Event()), BaseWeights.read, Counter()
+
+    def counted(weights, name, start, stop):
+        counts[index] += (stop - start) * name.startswith("transformer.")
+        return read(weights, name, start, stop)
+
+    BaseWeights.read = counted
+    for index, job in enumerate(jobs):  # noqa: B007
+        run(job, runtime)
+    return [counts[index] for index in range(len(jobs))]
+
+
+OTHER = {"rank": 8, "lora_alpha": 2, "lora_layers": "to_v", "lora_dropout": 0.1, "instance_prompt": "a cat", "seed": 7}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "loads"),
+    [
+        ({}, OTHER, [1, 0]),
+        ({"zero_stage": 2}, OTHER | {"zero_stage": 1}, [1, 0]),
+        (
+            {"fp8_matmul": True, "mixed_precision": "bf16"},
+            OTHER | {"fp8_matmul": True, "mixed_precision": "bf16"},
+            [1, 0],
+        ),
+        ({}, {"mixed_precision": "bf16"}, [1, 1]),
+        ({"zero_stage": 3}, {"zero_stage": 3}, [1, 1]),
+    ],
+    ids=["plain", "zero2", "fp8", "another precision", "zero3"],
+)
+def test_two_loras_share_one_load_of_the_base_and_each_equals_its_own_run(settings, first, second, loads):
+    recipes = [{"rank": 4} | first, {"rank": 4} | second]
+    jobs = [job_for(**settings(name=f"shared-{index}", **recipe)) for index, recipe in enumerate(recipes)]
+    (read,) = on_ranks(1, one_after_another, jobs)
+
+    whole = sum(info.numel for info in jobs[0].model.tensors("transformer").values())
+    assert read == [whole * count for count in loads]
+    for index, (job, recipe) in enumerate(zip(jobs, recipes, strict=True)):
+        alone = master_weights(train(**settings(name=f"alone-{index}", **recipe)))
+        torch.testing.assert_close(master_weights(job.settings.output_dir), alone, rtol=0, atol=0)

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, seeds, the console, threads and byte stores."""

@@ -1,6 +1,0 @@
-"""Saving and restoring the training state, on any number of ranks. The format is described in docs/checkpoints.md."""
-
-from .checkpoints import Checkpoints, Position
-from .reader import Checkpoint, open_checkpoint
-
-__all__ = ["Checkpoint", "Checkpoints", "Position", "open_checkpoint"]

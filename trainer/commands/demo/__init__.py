@@ -1,0 +1,100 @@
+"""`dreamfleet demo`: `train`, under ZeRO-3, on a model and photos that it makes itself."""
+
+import io
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...base.errors import BadInput, Exit
+from ...base.storage import local_copy, open_with_retries, work_folders
+from ...cluster.gpus import visible_gpus
+from ...config import Parser, Settings, parse
+from ...data import Subject, gather_subjects
+from ...state.record import read_record
+from ..train import launch
+from .pictures import draw_subject
+
+log = logging.getLogger(__name__)
+
+SHEET = "contact-sheet.png"
+MODEL = "demo-model-2"  # count up when its weights change: an earlier output needs its own base to export from
+MADE_HERE = "(made by the demo)"
+DEFAULTS = {
+    "pretrained_model_name_or_path": MADE_HERE,
+    "instance_data_dir": MADE_HERE,
+    "instance_prompt": "sks",
+    "output_dir": "demo-output",
+    "zero_stage": 3,
+    "resolution": 40,
+    "center_crop": True,
+    "max_sequence_length": 8,
+    "max_train_steps": 1200,
+    "global_batch_size": 6,
+    "weighting_scheme": "logit_normal",
+    "learning_rate": 3e-3,
+    "adam_beta2": 0.95,
+    "lr_scheduler": "linear",
+    "lr_warmup_steps": 50,
+    "num_inference_steps": 20,
+    "validation_prompt": ["sks"],
+    "validation_steps": 400,
+    "checkpointing_steps": 400,
+    "dino_model": "none",
+    "clip_model": "none",
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(
+        prog="dreamfleet demo",
+        description="Teach a miniature Flux a drawn robot, or the photos in --instance_data_dir. Needs no network.",
+    )
+    settings, _ = parse(argv, parser, defaults=DEFAULTS | {"nproc_per_node": 1 if visible_gpus() else 2})
+    settings = settings.with_defaults(train_batch_size=_photos_per_pass(settings))
+    work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
+    if settings.instance_data_dir == MADE_HERE:
+        settings = settings.replace(instance_data_dir=str(draw_subject(work_dir / "demo-photos")))
+    subject = _checked_subject(settings, cache_dir)
+    if settings.pretrained_model_name_or_path == MADE_HERE:
+        _refuse_earlier_demo(settings.output_dir)
+
+    log.info("Building an untrained miniature Flux")
+    from ...families.flux.demo import write_base  # only now: they import torch, and a mistake should not wait for that
+    from .sheet import before_and_after
+
+    if settings.pretrained_model_name_or_path == MADE_HERE:
+        settings = settings.replace(pretrained_model_name_or_path=str(write_base(work_dir / MODEL)))
+    if code := launch(settings):
+        return code
+
+    sheet = io.BytesIO()
+    export = local_copy(settings.output_dir, cache_dir, lambda key: not key.startswith("checkpoint-"))
+    before_and_after(settings, subject, export).save(sheet, "PNG")
+    open_with_retries(settings.output_dir).write(SHEET, sheet.getvalue())
+    log.info("The photos, and the model's pictures before and after: %s/%s", settings.output_dir.rstrip("/"), SHEET)
+    return Exit.FINISHED
+
+
+def _photos_per_pass(settings: Settings) -> int:
+    """Three, unless they do not divide a rank's share of the batch."""
+    return math.gcd(3, (settings.global_batch_size or 1) // (settings.nproc_per_node or 1))
+
+
+def _refuse_earlier_demo(output_dir: str) -> None:
+    record = read_record(open_with_retries(output_dir))
+    base = Path(record.settings.get("pretrained_model_name_or_path", "")).name if record else ""
+    if base.startswith("demo-model") and base != MODEL:
+        raise BadInput(
+            f"{output_dir} was made by another version of the demo, whose model this one cannot continue. "
+            "Move it away, or choose another --output_dir."
+        )
+
+
+def _checked_subject(settings: Settings, cache_dir: Path) -> Subject:
+    """In silence, since `train` describes the photos in a moment."""
+    logging.disable(logging.WARNING)
+    try:
+        return gather_subjects(settings, cache_dir)[0]
+    finally:
+        logging.disable(logging.NOTSET)

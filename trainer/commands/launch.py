@@ -1,0 +1,131 @@
+"""A training job as one node's launcher sees it: meet, check, agree, claim the output, run the workers."""
+
+import argparse
+import contextlib
+import logging
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+from ..base.console import setup_logging
+from ..base.errors import BadInput, Failure
+from ..cluster.agreement import check_shared_output, facts_of
+from ..cluster.compatibility import require_usable_gpus
+from ..cluster.ending import coordinated, record
+from ..cluster.fabric import warn_of_small_shared_memory
+from ..cluster.outcome import Outcome
+from ..cluster.placement import Placement
+from ..cluster.rendezvous import Rendezvous
+from ..cluster.server import LINGER_SECONDS
+from ..cluster.sharing import too_few_gpus
+from ..cluster.signals import StopFlag
+from ..cluster.sources import find_placement
+from ..cluster.supervisor import module_command, run_workers
+from ..config import Settings
+from ..config.groups.cluster import ClusterSettings
+from ..job import Job
+from ..plan.prepare import prepare
+from ..report import trackers
+from ..state.claim import claim
+
+log = logging.getLogger(__name__)
+
+
+def train(settings: Settings, stop: StopFlag) -> None:
+    """Returns once the export is stored. Otherwise raises the `Failure` that this node exits with."""
+    with coordinated(place(settings), settings, stop, purpose=settings.output_dir) as rendezvous:
+        _train(rendezvous, settings)
+    if (
+        not rendezvous.placement.local_rank
+    ):  # every node's log ends with what happened, though only the first logs progress
+        print(f"dreamfleet: finished: The result is in {settings.output_dir}", file=sys.stderr)
+
+
+def _train(rendezvous: Rendezvous, settings: Settings) -> None:
+    rendezvous.join()
+    check_gpus(rendezvous)
+    if rendezvous.placement.node_rank == 0:
+        rendezvous.run_interruptibly(lambda: trackers.check(settings))
+    job = rendezvous.run_interruptibly(lambda: prepare(settings, rendezvous.placement))
+    if not rendezvous.is_alone:
+        rendezvous.agree(rendezvous.run_interruptibly(lambda: facts_of(job)))
+    # The others wait for the leader's lease, so as not to touch an output that is finished or another job's.
+    if not rendezvous.is_leader and rendezvous.agree():
+        return
+    with rendezvous.holding(claim(job, rendezvous.is_leader, rendezvous.stop)) as held:
+        if rendezvous.is_leader and rendezvous.agree(note=held.finished):
+            return
+        warn_of_small_shared_memory(rendezvous.placement)
+        check_shared_output(rendezvous, settings.output_dir)
+        command = module_command("worker", write_job(job, rendezvous))
+        run_workers(rendezvous, command, job.work_dir, revoked=held.lost.is_set)
+
+
+def check_gpus(rendezvous: Rendezvous) -> None:
+    """No node starts a download until all know that their workers can run. Collective."""
+    rendezvous.run_interruptibly(lambda: require_gpus(rendezvous.placement, rendezvous.settings))
+    rendezvous.agree()
+
+
+def require_gpus(placement: Placement, settings: ClusterSettings) -> None:
+    require_usable_gpus(placement.local_ranks)
+    if not settings.share_gpus and (refusal := too_few_gpus(placement, os.environ)):
+        raise BadInput(refusal)
+
+
+def place(settings: ClusterSettings) -> Placement:
+    """This launcher's placement, if it can be started from here."""
+    try:
+        placement = find_placement(settings)
+        if placement.obstacle:
+            raise BadInput(placement.obstacle)
+    except BadInput as error:
+        record(Outcome.of(error), settings.outcome_file)
+        raise
+    if placement.nodes > 1 and not placement.local_rank:
+        where = f"Node {placement.node_rank} of {placement.shape} ({placement.scheduler})"
+        log.info("%s, on %s. Node 0 logs the progress.", where, socket.gethostname())
+    if len(placement.launcher_nodes) > 1:
+        setup_logging(placement.rank(placement.local_ranks[0]))
+    return placement
+
+
+def refuse_together(error: BadInput, argv: Sequence[str], stop: StopFlag) -> NoReturn:
+    """The settings do not load on this node. Tell the others, who would wait for it and then blame the network."""
+    settings = _salvage(argv)
+    with contextlib.suppress(Failure):
+        placement = place(settings)
+        if len(placement.launcher_nodes) > 1:
+            log.error("%s (Telling the other nodes, for up to %d s.)", error, LINGER_SECONDS)
+            with coordinated(placement, settings, stop, purpose="") as rendezvous:
+                rendezvous.note(error)
+                rendezvous.connect()
+    record(Outcome.of(error), settings.outcome_file)
+    raise error
+
+
+def write_job(job: Job, rendezvous: Rendezvous) -> Path:
+    job.work_dir.mkdir(parents=True, exist_ok=True)
+    file = job.work_dir / f"job-{rendezvous.placement.launcher}.json"
+    file.write_text(job.model_dump_json(), encoding="utf-8")
+    return file
+
+
+def _salvage(argv: Sequence[str]) -> ClusterSettings:
+    """As much of the cluster's settings as the flags and variables still give."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ClusterSettings.model_fields:
+        spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
+        parser.add_argument(*spellings, dest=name, nargs="?", default=os.environ.get(f"DREAMFLEET_{name.upper()}"))
+    values = {name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value}
+    try:
+        settings = ClusterSettings.model_validate(values)
+    except ValidationError as error:
+        faulty = {problem["loc"][0] for problem in error.errors()}
+        settings = ClusterSettings.model_validate({name: values[name] for name in values.keys() - faulty})
+    return settings.model_copy(update={"join_timeout": min(settings.join_timeout, LINGER_SECONDS)})

@@ -1,0 +1,9 @@
+"""Find, check and read photos and captions, and decide which view of which photo each sample shows."""
+
+from .dataset import Dataset, Example, epoch_length, prompts
+from .decoding import open_photo
+from .gather import gather_subjects
+from .inspection import describe
+from .lengths import warn_of_long_prompts
+from .subjects import Photo, Subject
+from .views import View

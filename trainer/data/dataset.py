@@ -1,0 +1,132 @@
+"""Which picture and prompt each sample shows: a pure function of the seed and the sample's position in the run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ..base.seeds import derive_seed
+from ..config import Settings
+from .subjects import Photo, Subject
+from .views import Size, View, buckets, nearest
+
+# Random crops come from this many positions, so that every latent can be cached. It is odd, to include the middle.
+CROPS = 9
+
+
+@dataclass(frozen=True)
+class Example:
+    view: View
+    prompt: str
+    weight: float
+
+
+@dataclass(frozen=True)
+class _Entry:
+    subject: int
+    photo: Photo
+    size: Size
+
+
+def prompts(subjects: Sequence[Subject], settings: Settings) -> list[str]:
+    """Every prompt that training can show, once."""
+    shown = [photo.caption or subject.prompt for subject in subjects for photo in subject.photos]
+    shown += [subject.class_prompt for subject in subjects if subject.class_prompt]
+    return list(dict.fromkeys([*shown, ""] if settings.caption_dropout else shown))
+
+
+def epoch_length(subjects: Sequence[Subject], settings: Settings) -> int:
+    """The samples that --num_train_epochs and --validation_epochs count as one epoch, as diffusers' scripts do."""
+    photos = sum(len(subject.photos) for subject in subjects) * settings.repeats
+    return max(
+        photos, len({subject.class_dir for subject in subjects if subject.class_dir}) * settings.num_class_images
+    )
+
+
+class Dataset:
+    """An endless run of epochs, each of which shows every photo once. A batch may span several."""
+
+    def __init__(self, subjects: Sequence[Subject], settings: Settings, multiple: int) -> None:
+        self._subjects = subjects
+        self._settings = settings
+        sizes = buckets(settings, multiple)
+        self._entries = [
+            _Entry(index, photo, nearest(photo, sizes))
+            for index, subject in enumerate(subjects)
+            for photo in subject.photos
+        ]
+        self.sizes = sorted({entry.size for entry in self._entries})
+        self._epoch = lru_cache(maxsize=4)(self._arrange_epoch)
+        self._class_order = lru_cache(maxsize=4 * len(subjects))(self._arrange_class)
+
+    def __len__(self) -> int:
+        """The number of photos."""
+        return len(self._entries)
+
+    def batch(self, first: int, count: int) -> list[tuple[Example, ...]]:
+        """Samples [first, first + count), all of one size: each a photo, and under prior preservation a class image."""
+        drawn = []
+        for index in range(first, first + count):
+            epoch, place = divmod(index, len(self))
+            head = (first - epoch * len(self)) % count  # the epoch's samples that come before a batch begins
+            drawn.append(self._epoch(epoch, head, count)[place])
+        # Where shapes had to be mixed, a random member decides, and so each shape prevails as often as it occurs.
+        size = drawn[self._draw("size", first) % count][0].size
+        return [self._sample(index, entry, turn, size) for index, (entry, turn) in enumerate(drawn, first)]
+
+    def _sample(self, index: int, entry: _Entry, turn: int, size: Size) -> tuple[Example, ...]:
+        subject = self._subjects[entry.subject]
+        dropped = self._draw("caption", index) < self._settings.caption_dropout * 2**63
+        prompt = "" if dropped else entry.photo.caption or subject.prompt
+        instance = Example(self._view(entry.photo, size, "photo", index), prompt, subject.weight)
+        if not subject.class_prompt or not subject.class_photos:
+            return (instance,)
+        lap, place = divmod(turn, len(subject.class_photos))
+        photo = subject.class_photos[self._class_order(entry.subject, lap)[place]]
+        return instance, Example(self._view(photo, size, "class", index), subject.class_prompt, subject.weight)
+
+    def _view(self, photo: Photo, size: Size, role: str, index: int) -> View:
+        settings = self._settings
+        position = 0.5 if settings.center_crop else self._draw("crop", role, index) % CROPS / (CROPS - 1)
+        flip = settings.random_flip and self._draw("flip", role, index) % 2 == 1
+        return View.at(position, photo, size, flip, settings.image_interpolation_mode)
+
+    def _arrange_epoch(self, epoch: int, head: int, count: int) -> list[tuple[_Entry, int]]:
+        """The epoch's photos in order, each with how many samples its subject has had before it."""
+        entries = [self._entries[index] for index in self._shuffled(range(len(self)), "order", epoch)]
+        if len(self.sizes) > 1:
+            entries = self._by_shape(entries, epoch, head, count)
+        turns = Counter({index: epoch * len(subject.photos) for index, subject in enumerate(self._subjects)})
+        arranged = []
+        for entry in entries:
+            arranged.append((entry, turns[entry.subject]))
+            turns[entry.subject] += 1
+        return arranged
+
+    def _by_shape(self, entries: list[_Entry], epoch: int, head: int, count: int) -> list[_Entry]:
+        """As many batches of one shape as there can be. What is left over is batched with the shapes nearest to it."""
+        shapes = defaultdict(list)
+        for entry in entries:
+            shapes[entry.size].append(entry)
+        whole, spare = [], []
+        # The direction alternates, so that the end of one epoch and the head of the next, which share a batch, agree.
+        for size in sorted(shapes, key=lambda size: size[0] / size[1], reverse=epoch % 2 == 1):
+            odd = len(shapes[size]) % count
+            spare += shapes[size][:odd]
+            whole += shapes[size][odd:]
+        if len(spare) < head:
+            spare, whole = spare + whole[:count], whole[count:]
+        end = len(spare) - max(0, len(spare) - head) % count
+        middle = whole + spare[head:end]
+        starts = self._shuffled(range(0, len(middle), count), "batches", epoch)
+        return spare[:head] + [entry for start in starts for entry in middle[start : start + count]] + spare[end:]
+
+    def _arrange_class(self, subject: int, lap: int) -> list[int]:
+        return self._shuffled(range(len(self._subjects[subject].class_photos)), "class", subject, lap)
+
+    def _shuffled(self, items: Iterable[int], *purpose: str | int) -> list[int]:
+        # Not random.shuffle, whose result may change with the version of Python.
+        return sorted(items, key=lambda item: self._draw(*purpose, item))
+
+    def _draw(self, *purpose: str | int) -> int:
+        return derive_seed(self._settings.seed, "photos", *purpose)

@@ -1,1 +1,0 @@
-"""A whole real run on a miniature model, offline."""

@@ -1,0 +1,21 @@
+from ..flux.spec import TwoStreamSpec
+from ..spec import JOINT_ATTENTION
+
+
+class Flux2KleinSpec(TwoStreamSpec):
+    title = "FLUX.2 klein"
+    pipeline_class = "Flux2KleinPipeline"
+    denoiser_class = "Flux2Transformer2DModel"
+    vae_class = "AutoencoderKLFlux2"
+    defaults = {
+        "max_train_steps": 500,
+        "adam_weight_decay": 1e-4,
+        "max_sequence_length": 512,
+        "num_inference_steps": 50,
+        "validation_guidance_scale": 4.0,
+        "lora_layers": f"{JOINT_ATTENTION},attn.to_qkv_mlp_proj",
+    }
+    distilled = {"num_inference_steps": 4, "validation_guidance_scale": 1.0}
+
+
+SPEC = Flux2KleinSpec()

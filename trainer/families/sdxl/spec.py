@@ -1,0 +1,34 @@
+from ..naming import DENOISER, VAE, Config, Section, clip, open_clip
+from ..spec import ATTENTION, Shapes
+from ..unet import UNetSpec, context_width
+
+
+class StableDiffusionXLSpec(UNetSpec):
+    title = "SDXL"
+    pipeline_class = "StableDiffusionXLPipeline"
+    sibling_pipelines = ("StableDiffusionXLImg2ImgPipeline",)
+    text_encoders = trainable_text_encoders = ("text_encoder", "text_encoder_2")
+    if_incomplete = " That is how SDXL's refiner looks: train the base model."
+    blocks = r".*\.(resnets|transformer_blocks)\.\d+"  # one of its attentions holds up to a seventh of the UNet
+    full_rate = 5e-6
+    defaults = {
+        "max_train_steps": 500,
+        "adam_weight_decay": 1e-4,
+        "num_inference_steps": 25,
+        "validation_guidance_scale": 5.0,
+        "lora_layers": ATTENTION,
+    }
+
+    def sections(self, config: Config) -> dict[str, Section]:
+        return {
+            "unet": Section((DENOISER, ""), self.original_place),
+            "vae": VAE,
+            "text_encoder": Section(("conditioner.embedders.0.transformer.",), clip),
+            "text_encoder_2": Section(("conditioner.embedders.1.model.",), open_clip),
+        }
+
+    def usual_pipeline(self, denoiser: Shapes) -> str | None:
+        return "stabilityai/stable-diffusion-xl-base-1.0" if context_width(denoiser) == 2048 else None
+
+
+SPEC = StableDiffusionXLSpec()

@@ -1,0 +1,136 @@
+"""What the launcher knows of a family, with no torch: its components, defaults, tensor names and arithmetic."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol
+
+from .naming import VAE, Config, Place, Section
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+ATTENTION = "to_q,to_k,to_v,to_out.0"
+JOINT_ATTENTION = (
+    "attn.to_q,attn.to_k,attn.to_v,attn.to_out.0,attn.add_q_proj,attn.add_k_proj,attn.add_v_proj,attn.to_add_out"
+)
+CLIP_BLOCKS = r"(text_model\.)?encoder\.layers\.\d+"
+SAVED_BY_BLOCK = 16.5
+"""Values that a transformer's block saves for the backward pass, for each value of its input. Fitted to benchmarks."""
+
+
+class Configs(Protocol):
+    """A base model, as far as its JSON files describe it."""
+
+    @property
+    def family(self) -> str: ...
+
+    @property
+    def index(self) -> Config: ...
+
+    @property
+    def vae_scale(self) -> int: ...
+
+    @property
+    def multiple(self) -> int: ...
+
+    def config(self, component: str) -> Config: ...
+
+
+class Spec:
+    """The defaults are those of a flow transformer with one frozen text encoder."""
+
+    title: str
+    pipeline_class: str
+    sibling_pipelines: tuple[str, ...] = ()
+    """Pipelines that run the very same components, under whose name a model is sometimes saved."""
+    denoiser = "transformer"
+    denoiser_class: str
+    vae_class = "AutoencoderKL"
+    text_encoders: tuple[str, ...] = ("text_encoder",)
+    trainable_text_encoders: tuple[str, ...] = ()
+    if_incomplete = ""
+    """Added to the refusal of a pipeline that lacks a component."""
+    blocks: str
+    """Matches the paths of the denoiser's repeated modules: the units of sharding, recompute and compiling."""
+    packing = 1
+    """The side of the square of latent pixels that the pipeline packs into one token."""
+    patch_size = 1
+    """The same, where the denoiser does the packing and its config does not say so."""
+    has_fixed_shapes = True
+    """Whether every prompt's conditioning has one shape, which CUDA graphs need."""
+    objective: Literal["flow", "diffusion"] = "flow"
+    takes_guidance = False
+    full_rate = 1e-5
+    lora_rate = 1e-4
+    defaults: Mapping[str, Any]
+    distilled: Mapping[str, Any] = {}
+    """What differs for the family's few-step model."""
+
+    @property
+    def tokenizers(self) -> tuple[str, ...]:
+        return tuple(map(tokenizer_of, self.text_encoders))
+
+    @property
+    def networks(self) -> tuple[str, ...]:
+        """The components that have weights."""
+        return (self.denoiser, "vae", *self.text_encoders)
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        return (*self.networks, *self.tokenizers, "scheduler")
+
+    def block_of(self, name: str) -> str:
+        """The path of the block that holds a module or parameter of the denoiser or of CLIP. Empty if none does."""
+        match = re.match(rf"({self.blocks}|{CLIP_BLOCKS})(?![^.])", name)
+        return match[0] if match else ""
+
+    def is_distilled(self, model: Configs) -> bool:
+        return bool(model.index.get("is_distilled"))
+
+    def resolution(self, model: Configs) -> int:
+        """The side of the pictures that the model was made for."""
+        latent = model.config(self.denoiser).get("sample_size")
+        return side(latent) * model.vae_scale if latent else side(model.config("vae").get("sample_size", 1024))
+
+    def check(self, model: Configs, label: str) -> None:
+        """Refuse a relative that has the family's classes and cannot be trained as it is."""
+
+    def activations(self, model: Configs, pixels: int, text_tokens: int, *, frozen: bool) -> tuple[float, float]:
+        """The values that one picture saves for the backward pass, and those among them that are blocks' inputs."""
+        inputs = (pixels / model.multiple**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))
+        return SAVED_BY_BLOCK * inputs, inputs
+
+    def width_and_depth(self, config: Config) -> float:
+        """The values for each token that enter all blocks together."""
+        blocks = config["num_layers"] + config.get("num_single_layers", 0)
+        return config["num_attention_heads"] * config["attention_head_dim"] * blocks
+
+    def original_place(self, name: str, config: Config) -> Place:
+        """Where a tensor of the denoiser lies in the file that the model's authors released."""
+        return Place(name)
+
+    def kohya_place(self, name: str, config: Config) -> Place:
+        """The same, in the model that kohya's LoRAs are named after."""
+        return self.original_place(name, config)
+
+    def kohya_prefix(self, encoder: str) -> str:
+        return f"lora_te{self.text_encoders.index(encoder) + 1}"
+
+    def sections(self, config: Config) -> dict[str, Section]:
+        """Where each component lies in a single file."""
+        return {self.denoiser: Section.bare(self.original_place), "vae": VAE.unexported()}
+
+    def usual_pipeline(self, denoiser: Shapes) -> str | None:
+        """The Hub model with the architecture of a single file's denoiser, where its tensors leave no doubt."""
+        return None
+
+    def takes_extra_channels(self, denoiser: Shapes) -> bool:
+        """Whether a single file's denoiser is the family's inpainting or control model."""
+        return False
+
+
+def tokenizer_of(encoder: str) -> str:
+    return encoder.replace("text_encoder", "tokenizer")
+
+
+def side(size: int | list[int]) -> int:
+    return max(size) if isinstance(size, list) else size

@@ -1,0 +1,65 @@
+"""Settings that do not suit the model, the hardware or each other."""
+
+import logging
+
+from ..base.errors import BadInput
+from ..config import Settings
+from ..families import SPECS
+from ..models import Model
+from .hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+ONLY_FOR = {
+    "diffusion": ("snr_gamma",),
+    "flow": ("weighting_scheme", "logit_mean", "logit_std", "mode_scale", "timestep_shift", "precondition_outputs"),
+}
+SCHEME_OF = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
+
+
+def check_settings(settings: Settings, model: Model, hardware: Hardware) -> None:
+    check_objective(settings, model.family)
+    side, multiple = settings.resolution, model.multiple
+    if side % multiple:
+        nearest = max(1, round(side / multiple)) * multiple
+        raise BadInput(
+            f"{model.spec.title} needs a --resolution that divides by {multiple}. Try {nearest}, not {side}."
+        )
+    if settings.method == "full" and any(map(settings.given, ("lora_alpha", "lora_dropout", "lora_layers"))):
+        raise BadInput("The --lora_ settings have no effect on a full fine-tune. Add --rank or --method lora.")
+    if settings.train_text_encoder and not model.trainable_text_encoders:
+        raise BadInput(f"{model.spec.title} has no CLIP text encoder to train. Leave out --train_text_encoder.")
+    if settings.mixed_precision == "bf16" and not hardware.has_bf16:
+        raise BadInput("bf16 needs an Ampere GPU or a later one. Use --mixed_precision fp16 on this one.")
+    if settings.fp8_matmul and not (
+        hardware.has_fp8 and (settings.method, settings.mixed_precision) == ("lora", "bf16")
+    ):
+        raise BadInput("--fp8_matmul needs a LoRA, --mixed_precision bf16, and an Ada GPU or a later one.")
+    if settings.optimizer == "prodigy" and settings.text_encoder_lr not in (None, settings.learning_rate):
+        raise BadInput("Prodigy finds one rate for all that it trains. Leave out --text_encoder_lr.")
+    if settings.optimizer == "prodigy" and settings.learning_rate <= 0.1:
+        log.warning("Prodigy multiplies the rate that it finds by --learning_rate, which should be near 1.")
+    if settings.lr_warmup_steps and settings.lr_scheduler == "constant":
+        log.warning("The constant schedule ignores --lr_warmup_steps. For a warm-up, choose constant_with_warmup.")
+    elif settings.lr_warmup_steps >= settings.max_train_steps and not settings.num_train_epochs:
+        log.warning("--lr_warmup_steps outlasts the run, so the rate never reaches --learning_rate.")
+
+
+def check_objective(settings: Settings, family: str) -> None:
+    """Refuse the settings of the other objective, and point out those that would silently do nothing."""
+    spec = SPECS[family]
+    changed = {name for name, field in Settings.model_fields.items() if getattr(settings, name) != field.default}
+    for objective, names in ONLY_FOR.items():
+        if objective != spec.objective and (name := next(filter(changed.__contains__, names), None)):
+            families = ", ".join(other for other in SPECS if SPECS[other].objective == objective)
+            raise BadInput(
+                f"--{name} applies to {families} models, and this one is {family}. "
+                f"Leave it out; --{ONLY_FOR[spec.objective][0]} weights this model's noise levels."
+            )
+    for name, scheme in SCHEME_OF.items():
+        if name in changed and settings.weighting_scheme != scheme:
+            log.warning("--%s has no effect without --weighting_scheme %s.", name, scheme)
+    if "guidance_scale" in changed and not spec.takes_guidance:
+        log.warning(
+            "%s is not trained with --guidance_scale. For previews, use --validation_guidance_scale.", spec.title
+        )

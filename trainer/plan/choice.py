@@ -1,0 +1,185 @@
+"""The fastest layout that fits, among those that the user's settings allow."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from ..base.errors import BadInput
+from ..config import Settings
+from ..job import Job, Layout
+from .hardware import Hardware
+from .memory import GIB, Footprint
+from .workload import Workload
+
+COMPILING_PAYS = 2e12
+"""Activations over a whole run, in elements, whose traffic compiling saves enough of: 150 steps of 12 B weights."""
+BLOCKS_FREED_LATE = 8
+
+
+def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Layout:
+    layouts = _ranked(work, settings, hardware)
+    if not layouts:
+        raise BadInput(_contradiction(work, settings, hardware))
+    if layout := next((layout for layout in layouts if _fits(work, settings, hardware, layout)), None):
+        return layout
+    assert hardware.gpu_memory is not None
+    footprints = [Footprint.of(work, settings, layout, hardware.ranks) for layout in layouts]
+    if hosts := [footprint.host for footprint in footprints if footprint.gpu <= hardware.gpu_memory]:
+        raise BadInput(
+            f"This job needs about {min(hosts) / GIB:.0f} GiB of host memory for each rank, and its container allows "
+            f"{hardware.host_memory / GIB:.1f}. Raise that limit{'' if work.frozen else ', or train a LoRA'}."
+        )
+    raise BadInput(
+        f"This job needs about {min(footprint.gpu for footprint in footprints) / GIB:.1f} GiB on each GPU and has "
+        f"{hardware.gpu_memory / GIB:.1f}. {_nearest(work, settings, hardware)} "
+        "If you think the estimate too high, a larger --gpu_memory overrules it."
+    )
+
+
+def as_settings(layout: Layout) -> dict[str, Any]:
+    """The layout in the terms in which users ask for it."""
+    return {
+        "zero_stage": layout.zero_stage,
+        "offload_optimizer_device": "cpu" if layout.offload_optimizer else "none",
+        "offload_param_device": "cpu" if layout.offload_parameters else "none",
+        "gradient_checkpointing": layout.recompute > 0,
+        "use_8bit_adam": layout.eight_bit_adam,
+        "stochastic_rounding": layout.stochastic_rounding,
+        "fp8_base": layout.fp8_frozen,
+    }
+
+
+def advice_after_running_out(job: Job) -> str:
+    work = Workload.of_job(job)
+    lower = int(0.8 * Footprint.of(work, job.settings, job.layout, job.world_size).gpu / GIB)
+    return (
+        f"If another program shares it, end that. Otherwise run again with --gpu_memory {max(lower, 1)}, which chooses "
+        "a leaner layout, or with --gradient_checkpointing, a smaller --train_batch_size or a lower --resolution."
+    )
+
+
+def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layout]:
+    layouts = [
+        layout
+        for layout in _layouts(work, settings, hardware)
+        if not _broken_rules(layout, settings) and _is_allowed(layout, settings)
+    ]
+    return sorted(layouts, key=lambda layout: _cost(layout, work, settings, hardware))
+
+
+def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator[Layout]:
+    passes = settings.max_train_steps * settings.gradient_accumulation_steps
+    kernels = work.shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
+    pays = hardware.is_cuda and passes * work.activations > COMPILING_PAYS * kernels
+    compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
+    may_graph = hardware.is_cuda and work.has_fixed_shapes and settings.compile != "off" and not settings.lora_dropout
+    recomputes = [eighths / 8 for eighths in range(9)]
+    for stage, recompute, flags in product(range(4), recomputes, product((False, True), repeat=8)):
+        offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding, fp8 = flags
+        if (stage < 3 and (keep or node_copy)) or keep + node_copy + offload_parameters > 1:
+            continue
+        if (graph and (stage or not may_graph)) or (node_copy and not hardware.node_ranks):
+            continue
+        yield Layout.model_construct(
+            zero_stage=stage,
+            offload_optimizer=offload_optimizer,
+            offload_parameters=offload_parameters,
+            recompute=recompute,
+            keep_gathered=keep,
+            node_ranks=hardware.node_ranks if node_copy else 0,
+            compile=compiles,
+            cuda_graph=graph,
+            stochastic_rounding=rounding,
+            eight_bit_adam=eight_bit,
+            fp8_frozen=fp8,
+            fp8_matmul=settings.fp8_matmul,
+        )
+
+
+def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
+    plain, lean = layout.zero_stage == 0, layout.eight_bit_adam or settings.optimizer == "adafactor"
+    rules = {
+        "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3": (
+            layout.offload_optimizer and (plain or lean)
+        ),
+        "offloading the weights needs ZeRO stage 3": layout.offload_parameters and layout.zero_stage < 3,
+        "--use_8bit_adam needs --optimizer adamw": layout.eight_bit_adam and settings.optimizer != "adamw",
+        "Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0": (
+            settings.optimizer == "prodigy" and not plain
+        ),
+        "--stochastic_rounding needs bf16, ZeRO stage 0, and 8-bit AdamW or Adafactor": (
+            layout.stochastic_rounding and not (plain and lean and settings.mixed_precision == "bf16")
+        ),
+        "--fp8_base needs a LoRA, ZeRO stage 0 and gradient checkpointing": (
+            layout.fp8_frozen and not (plain and settings.method == "lora" and layout.recompute == 1)
+        ),
+        "--fp8_matmul needs ZeRO stage 0, 1 or 2, and no --fp8_base": (
+            layout.fp8_matmul and (layout.zero_stage == 3 or layout.fp8_frozen)
+        ),
+    }
+    return [rule for rule, broken in rules.items() if broken]
+
+
+def _contradiction(work: Workload, settings: Settings, hardware: Hardware) -> str:
+    allowed = (layout for layout in _layouts(work, settings, hardware) if _is_allowed(layout, settings))
+    fewest = min((_broken_rules(layout, settings) for layout in allowed), key=len)
+    return f"These settings do not go together: {'; '.join(fewest)}."
+
+
+def _is_allowed(layout: Layout, settings: Settings) -> bool:
+    if settings.gradient_checkpointing and layout.recompute < 1:
+        return False
+    chosen = as_settings(layout)
+    return all(getattr(settings, name) in (value, "auto") for name, value in chosen.items() if settings.given(name))
+
+
+def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> float:
+    """Roughly the share of a step's time that the layout adds. Giving up precision counts as doubling it."""
+    cost = layout.recompute / 3 + (0.0, 0.05, 0.06, 0.1)[layout.zero_stage]
+    if layout.zero_stage == 0 and hardware.ranks > 1 and hardware.is_cuda and not work.frozen:
+        cost += 0.08  # its all-reduce is in fp32, and overlaps with nothing
+    if layout.zero_stage == 3:
+        if settings.gradient_accumulation_steps == 1 and not work.is_unet and not work.frozen:
+            cost -= 0.09  # it then sends no more than the lower stages, and gathers while the blocks before compute
+        cost += 0.4 * bool(work.frozen)  # a frozen base that stays whole needs no network at all
+        if not layout.keep_gathered:  # a second gather, over the links in a node or over slower ones
+            cost += 0.03 if hardware.has_fast_links else 0.1 if layout.node_ranks else 0.4
+    if layout.zero_stage and _is_cramped(layout, work, settings, hardware):
+        cost += 0.1
+    if not layout.cuda_graph:
+        cost += 0.5 if work.is_unet else 0.15
+    cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + layout.fp8_frozen
+    return cost + 3 * layout.offload_optimizer + 3 * layout.offload_parameters
+
+
+def _is_cramped(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> bool:
+    """DeepSpeed's streams free blocks late. With no room for those, the allocator stalls the GPU to get them back."""
+    if hardware.gpu_memory is None:
+        return False
+    freed_late = BLOCKS_FREED_LATE * work.largest_block * work.bytes_per_value
+    return Footprint.of(work, settings, layout, hardware.ranks).gpu + freed_late > hardware.gpu_memory
+
+
+def _fits(work: Workload, settings: Settings, hardware: Hardware, layout: Layout) -> bool:
+    footprint = Footprint.of(work, settings, layout, hardware.ranks)
+    return hardware.gpu_memory is None or (
+        footprint.gpu <= hardware.gpu_memory and footprint.host <= hardware.host_memory
+    )
+
+
+def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
+    """What would fit: the same job with fewer demands on the layout, or on more GPUs."""
+    chosen = settings.model_dump(exclude_unset=True)
+    free = Settings(**{name: value for name, value in chosen.items() if name not in as_settings(Layout())})
+    for layout in _ranked(work, free, hardware):
+        if _fits(work, free, hardware, layout):
+            changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}
+            return f"It would fit with {' '.join(f'--{name} {str(value).lower()}' for name, value in changes.items())}."
+    for ranks in (hardware.ranks * 2**doublings for doublings in range(1, 7)):
+        more = replace(hardware, ranks=ranks)
+        if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more)):
+            return f"It would fit on {ranks} such GPUs{'' if work.frozen else ', and may as a LoRA (--rank 16)'}."
+    if work.largest_frozen_encoder * work.bytes_per_value > 0.85 * (hardware.gpu_memory or 0):
+        return "Its largest text encoder must fit on one GPU, so no setting helps."
+    return "More such GPUs would not help: lower --train_batch_size or --resolution."

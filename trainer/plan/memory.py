@@ -1,0 +1,126 @@
+"""What a layout costs each rank: GPU memory, host memory and checkpoint."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Self
+
+from ..config import Settings
+from ..job import Layout
+from .deepspeed import BUCKET, OPTIMIZER_PIECE
+from .workload import Workload
+
+GIB = 2**30
+RUNTIME = 0.75 * GIB
+"""The CUDA context and the libraries' kernels."""
+COLLECTIVES = 1.0 * GIB
+"""NCCL's buffers."""
+LONE_COMMUNICATOR = 0.625 * GIB
+"""What NCCL takes with nobody to talk to, as under DeepSpeed on one GPU."""
+WORKSPACE = 0.25 * GIB
+HOST_RUNTIME = 4 * GIB
+VAE_VALUES_PER_PIXEL = 1300
+"""Live at once while a picture is decoded."""
+KEPT_WHEN_COMPILED = 0.85
+"""Of a block's activations: the compiler recomputes the cheapest."""
+UPDATE_PIECES = 128
+"""8-bit AdamW updates the weights in so many pieces, which bounds its fp32 temporaries."""
+TUNING = 0.25 * GIB
+"""What the compiler takes to time its kernels."""
+HEADROOM = 1.02
+PINS_EXACTLY = tuple(map(int, version("torch").split(".")[:2])) >= (2, 14)
+"""Earlier versions round every pinned tensor up to a power of two."""
+ROUNDED_UP = 1.7
+
+OPTIMIZER_BYTES = {"adamw": 8.0, "adafactor": 0.01, "prodigy": 16.0}
+EIGHT_BIT_BYTES = 2 + 8 / 256
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, for one rank unless stated."""
+
+    weights: float
+    optimizer: float
+    """With the gradients and the master weights."""
+    working: float
+    """The most that any phase needs on top: encoding prompts, the passes, the update, decoding a picture."""
+    gpu: float
+    host: float
+    checkpoint: float
+    """Over all ranks."""
+
+    @classmethod
+    def of(cls, work: Workload, settings: Settings, layout: Layout, ranks: int) -> Self:
+        value, stage, trained = work.bytes_per_value, layout.zero_stage, work.trained
+        share = 1 / ranks if stage else 1
+
+        base = trained * value + work.frozen * (1 if layout.fp8_frozen else value)
+        weights = base * share if stage == 3 else base
+        if layout.node_ranks:
+            weights += base / layout.node_ranks
+        master = value if layout.stochastic_rounding else 4
+        stored = master + (EIGHT_BIT_BYTES if layout.eight_bit_adam else OPTIMIZER_BYTES[settings.optimizer])
+        stored += 4 * settings.use_ema
+        if stage:
+            gradients = trained * value * (1 if stage == 1 else share)
+            optimizer = trained * share * stored + gradients
+        else:  # a gradient like each master weight, and no separate master where the weights can serve
+            optimizer = trained * (stored + master - (master if master == value else 0))
+
+        host: float = HOST_RUNTIME
+        if layout.offload_optimizer:
+            host += optimizer + 4 * trained * share
+            optimizer = trained * value if stage == 1 else 0
+        if layout.offload_parameters:
+            host, weights = host + weights * (1 if PINS_EXACTLY else ROUNDED_UP), 0
+
+        working = _working(work, settings, layout, share)
+        fixed = outside_torch(layout, ranks) + WORKSPACE
+        peak = max(weights + optimizer + working, work.largest_frozen_encoder * value)
+        return cls(
+            weights=weights,
+            optimizer=optimizer,
+            working=working,
+            gpu=fixed + HEADROOM * peak,
+            host=host,
+            checkpoint=trained * stored,
+        )
+
+
+def outside_torch(layout: Layout, ranks: int) -> float:
+    """The GPU memory that torch's allocator neither holds nor counts."""
+    return RUNTIME + (COLLECTIVES if ranks > 1 else LONE_COMMUNICATOR if layout.zero_stage else 0)
+
+
+def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
+    value = work.bytes_per_value
+    block = work.largest_block * value
+    activations = work.activations * (KEPT_WHEN_COMPILED if layout.compile else 1)
+    kept = (1 - layout.recompute) * activations + layout.recompute * work.block_inputs
+    # A block's own backward pass. A UNet's first blocks are its largest, and kept activations leave gaps between them.
+    live_blocks = 1.5 if layout.recompute == 1 and not work.is_unet else 4
+    passes = value * (kept + live_blocks * activations / work.blocks)
+    if not work.frozen:
+        passes += 2 * block  # its gradients, loose and then packed
+    if layout.fp8_frozen:
+        passes += block
+    update = 0.0
+    if layout.eight_bit_adam:
+        update = TUNING + 16 * work.trained * share / UPDATE_PIECES
+    elif settings.optimizer == "adafactor":
+        update = 6 * block
+    if layout.zero_stage == 3:
+        if share < 1 or layout.offload_parameters:  # a single rank's shard is the weight itself
+            passes += (work.trained + work.frozen) * value if layout.keep_gathered else 3 * block
+        passes += 4 * block * (not work.frozen)  # gradients on their way to their owners
+        update += min(work.trained * share, OPTIMIZER_PIECE + work.largest_block * share) * (4 + value)
+    elif layout.zero_stage:
+        passes += 2 * BUCKET * value
+        update += work.trained * share * (4 + value)
+    if layout.offload_optimizer:
+        update = 0
+    decoding = work.vae + VAE_VALUES_PER_PIXEL * work.pixels * settings.sample_batch_size
+    decoding *= 2 if settings.mixed_precision == "bf16" else 4
+    if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
+        passes += max(update, decoding * bool(settings.validation_prompt), passes * (work.shapes > 1))
+    return max(passes, update, decoding)

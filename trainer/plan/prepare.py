@@ -1,0 +1,141 @@
+"""Check everything that can be checked without a GPU, and settle every open setting."""
+
+import logging
+import math
+
+from ..base.errors import BadInput
+from ..base.memory import free_memory
+from ..base.storage import is_remote, work_folders
+from ..base.storage.scratch import human_size, is_in_ram
+from ..cluster.placement import Placement
+from ..config import Settings
+from ..data import Dataset, epoch_length, gather_subjects, prompts, warn_of_long_prompts
+from ..job import Job, Layout
+from ..models import Model, open_model
+from ..models.pushing import check_push
+from ..state.output import output_folder
+from .checks import check_settings
+from .choice import as_settings, choose_layout
+from .continuing import continuing, continuing_if_in_reach
+from .hardware import Hardware
+from .memory import GIB, Footprint
+from .workload import Workload
+
+log = logging.getLogger(__name__)
+
+
+def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -> Job:
+    """Without `weights`, as for `plan`, a remote model's are not fetched; GPUs and output may be elsewhere."""
+    work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
+    hardware = Hardware.find(settings, placement, described=not weights)
+    settings = continuing(settings) if weights else continuing_if_in_reach(settings)
+    if weights and placement.node_rank == 0:
+        check_push(settings)
+    # First with no weights, so that a mistake does not wait for a download.
+    model = open_model(settings, cache_dir, weights=False)
+    settings = _with_defaults(settings, model, hardware)
+    check_settings(settings, model, hardware)
+
+    subjects = gather_subjects(settings, cache_dir)
+    sizes = Dataset(subjects, settings, model.multiple).sizes
+    if model.largest_side and max(map(max, sizes)) > model.largest_side:
+        raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px a side. Lower --resolution.")
+    settings = _with_batch(settings, placement.world_size)
+    if settings.num_train_epochs and not settings.given("max_train_steps"):
+        batch = settings.train_batch_size * settings.gradient_accumulation_steps * placement.world_size
+        settings = settings.replace(
+            max_train_steps=settings.num_train_epochs * math.ceil(epoch_length(subjects, settings) / batch)
+        )
+
+    for tokenizer in model.spec.tokenizers:
+        texts = [*prompts(subjects, settings), *settings.validation_prompt]
+        warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
+
+    work = Workload.of(model, settings, sizes)
+    layout = choose_layout(work, settings, hardware)
+    _announce_trades(layout, settings)
+    _announce_offloading(layout, work, settings, hardware)
+    job = Job(
+        settings=settings.replace(**as_settings(layout)),
+        model=open_model(settings, cache_dir) if weights else model,
+        subjects=subjects,
+        layout=layout,
+        nodes=placement.nodes,
+        world_size=placement.world_size,
+        work_dir=work_dir,
+        cache_dir=cache_dir,
+    )
+    if weights:
+        _announce_files_in_ram(job, Footprint.of(work, settings, layout, hardware.ranks), placement.nproc_per_node)
+    return job
+
+
+def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Settings:
+    defaults = model.defaults(settings.method) | {"mixed_precision": hardware.precision}
+    if settings.num_train_epochs:
+        del defaults["max_train_steps"]
+    if settings.optimizer == "prodigy":
+        defaults["learning_rate"] = 1.0
+    if settings.method == "full":
+        defaults.pop("rank", None)
+    if settings.offload_param_device == "cpu" and settings.zero_stage in (1, 2):
+        log.info("--offload_param_device has no effect at ZeRO stage %s, so the weights stay put.", settings.zero_stage)
+        settings = settings.replace(offload_param_device="none")
+    return settings.with_defaults(**defaults)
+
+
+def _with_batch(settings: Settings, ranks: int) -> Settings:
+    if settings.global_batch_size is None:
+        return settings
+    passes, remainder = divmod(settings.global_batch_size, settings.train_batch_size * ranks)
+    if remainder:
+        raise BadInput(
+            f"--global_batch_size {settings.global_batch_size} does not divide among {ranks} ranks that take "
+            f"{settings.train_batch_size} at a time. Choose a multiple of {settings.train_batch_size * ranks}."
+        )
+    if settings.given("gradient_accumulation_steps") and settings.gradient_accumulation_steps != passes:
+        log.info("Accumulating over %d passes, to hold --global_batch_size on %d ranks.", passes, ranks)
+    return settings.replace(gradient_accumulation_steps=passes)
+
+
+def _announce_trades(layout: Layout, settings: Settings) -> None:
+    trades = {
+        "use_8bit_adam": "AdamW's moments are kept in 8 bits",
+        "stochastic_rounding": "the trained weights are kept in bf16 alone, rounded at random",
+        "fp8_base": "the frozen base is stored in fp8",
+    }
+    for name, trade in trades.items():
+        if as_settings(layout)[name] and not settings.given(name):
+            log.warning("To fit the GPU, %s. This changes the result slightly; --no_%s forbids it.", trade, name)
+
+
+def _announce_offloading(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> None:
+    asked = settings.offload_optimizer_device == "cpu", settings.offload_param_device == "cpu"
+    host = Footprint.of(work, settings, layout, hardware.ranks).host
+    instead = "" if work.frozen else " A LoRA (--rank 16) needs far less."
+    if (layout.offload_optimizer, layout.offload_parameters) != asked:
+        slowly = "To fit the GPU, each rank offloads to %.0f GiB of host memory, and steps are several times slower.%s"
+        log.warning(slowly, host / GIB, instead)
+    if host > hardware.installed_memory:
+        killed = "Each rank needs %.0f GiB of host memory and this node has %.0f for it, so expect it to be killed.%s"
+        log.warning(killed, host / GIB, hardware.installed_memory / GIB, instead)
+
+
+def _announce_files_in_ram(job: Job, footprint: Footprint, workers: int) -> None:
+    """Each download has had to fit by itself. This adds what is still to come: checkpoints, and the workers."""
+    files = {info.file for name in job.model.spec.networks for info in job.model.tensors(name).values()}
+    held = sum(file.stat().st_size for file in files if is_in_ram(file))
+    places = [f"the model takes {human_size(held)} (move it, or set HF_HOME and --work_dir)"] if held else []
+    checkpoints = 0.0
+    if is_in_ram(folder := output_folder(job)):
+        if is_remote(job.settings.output_dir):
+            checkpoints, flag = footprint.checkpoint * workers / job.world_size, "--work_dir"
+        else:  # the oldest is removed once the next is complete
+            checkpoints, flag = footprint.checkpoint * (job.settings.checkpoints_total_limit + 1), "--output_dir"
+        places.append(f"checkpoints will take {human_size(checkpoints)} in {folder} (set {flag})")
+    if places and (needed := checkpoints + workers * footprint.host) > (free := free_memory()):
+        log.warning(
+            "Files in RAM (tmpfs) count against the job's memory: %s. With its workers this node needs %s more and has "
+            "%s, so expect it to be killed. Use a disk, or ask for more memory.",
+            *(", and ".join(places), human_size(needed), human_size(free)),
+        )

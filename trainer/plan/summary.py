@@ -1,0 +1,46 @@
+"""A job in a few words and figures, for the log and for `plan`."""
+
+from ..job import Job
+from .memory import GIB, Footprint
+from .traffic import Traffic
+from .workload import Workload
+
+STORING_RATE = 0.5 * GIB
+"""Bytes a second that a node is assumed to get into its folder or bucket. Each save logs what it really took."""
+
+
+def memory(job: Job) -> dict[str, float]:
+    """Predictions for one rank, but for the checkpoint, which is of all."""
+    work = Workload.of_job(job)
+    footprint = Footprint.of(work, job.settings, job.layout, job.world_size)
+    traffic = Traffic.of(work, job.settings, job.layout, job.world_size)
+    sizes = vars(footprint) | {"sent_per_step": traffic.total, "between_nodes": traffic.among_all * (job.nodes > 1)}
+    return {
+        "trained_parameters": work.trained,
+        **{f"{name}_gib": round(size / GIB, 3) for name, size in sizes.items()},
+        "checkpoint_seconds": round(footprint.checkpoint / job.nodes / STORING_RATE, 1),
+    }
+
+
+def headline(job: Job) -> str:
+    settings, layout = job.settings, job.layout
+    method = f"a LoRA of rank {settings.rank}" if settings.method == "lora" else "all weights"
+    options = {
+        f"ZeRO-{layout.zero_stage}": layout.zero_stage,
+        "optimizer offloaded": layout.offload_optimizer,
+        "weights offloaded": layout.offload_parameters,
+        f"{layout.recompute:.0%} of blocks recomputed": layout.recompute,
+        "a copy of the weights in each node": layout.node_ranks,
+        "compiled": layout.compile,
+        "CUDA graph": layout.cuda_graph,
+        "8-bit AdamW": layout.eight_bit_adam,
+        "stochastic rounding": layout.stochastic_rounding,
+        "fp8 base": layout.fp8_frozen,
+        "fp8 products": layout.fp8_matmul,
+    }
+    how = ["fp32" if settings.mixed_precision == "no" else settings.mixed_precision, *filter(options.get, options)]
+    return (
+        f"{job.model.spec.title}: {method}{', with the text encoder,' if settings.train_text_encoder else ''} "
+        f"at {settings.resolution} px, {settings.max_train_steps} steps of {job.global_batch_size} "
+        f"on {job.world_size} rank{'s' * (job.world_size > 1)} ({', '.join(how)})"
+    )

@@ -1,0 +1,93 @@
+"""How big a job is, from its model's configs and file headers."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ..base.errors import BadInput
+from ..config import Settings
+from ..data import Dataset
+from ..job import Job
+from ..models import Model
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Counts of elements. Those of activations are for one rank's micro-batch."""
+
+    trained: int
+    frozen: int
+    """In the networks that take part in a step."""
+    largest_block: int
+    last_used: int
+    """What ZeRO-3 still holds when the backward pass begins: one block, and the layers outside any."""
+    largest_frozen_encoder: int
+    vae: int
+    blocks: int
+    activations: float
+    block_inputs: float
+    """What remains of the activations when every block is recomputed."""
+    pixels: int
+    shapes: int
+    """How many sizes of picture the run has."""
+    is_unet: bool
+    has_fixed_shapes: bool
+    bytes_per_value: int
+
+    @classmethod
+    def of_job(cls, job: Job) -> Self:
+        return cls.of(job.model, job.settings, Dataset(job.subjects, job.settings, job.model.multiple).sizes)
+
+    @classmethod
+    def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]]) -> Self:
+        """`pictures` are the sizes that the run trains at."""
+        pixels = max(map(math.prod, pictures))
+        in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
+        shapes = {name: {key: info.shape for key, info in model.tensors(name).items()} for name in model.spec.networks}
+        sizes = {name: sum(map(math.prod, tensors.values())) for name, tensors in shapes.items()}
+        base = sum(sizes[name] for name in in_step)
+        trained, frozen = base, 0
+        if settings.method == "lora":
+            trained = sum(_adapters(shapes[name], settings, name == model.denoiser) for name in in_step)
+            frozen = base
+
+        blocks: Counter[str] = Counter()
+        for key, shape in shapes[model.denoiser].items():
+            blocks[model.spec.block_of(key)] += math.prod(shape)
+        activations, inputs = model.spec.activations(model, pixels, settings.max_sequence_length, frozen=bool(frozen))
+        images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
+        return cls(
+            trained=trained,
+            frozen=frozen,
+            largest_block=max(blocks.values()),
+            last_used=blocks[""] + min(size for name, size in blocks.items() if name),
+            largest_frozen_encoder=max((sizes[name] for name in model.text_encoders if name not in in_step), default=0),
+            vae=sizes["vae"],
+            blocks=len(blocks.keys() - {""}),
+            activations=images * activations,
+            block_inputs=images * inputs,
+            pixels=max(pixels, settings.resolution**2),
+            shapes=len(pictures),
+            is_unet=model.denoiser == "unet",
+            has_fixed_shapes=model.spec.has_fixed_shapes,
+            bytes_per_value=4 if settings.mixed_precision == "no" else 2,
+        )
+
+
+def _adapters(shapes: dict[str, tuple[int, ...]], settings: Settings, is_denoiser: bool) -> int:
+    """The size of a network's LoRA. Names match as in peft: whole, or by their last parts."""
+    layers = {f".{key.removesuffix('.weight')}": shape for key, shape in shapes.items() if len(shape) in (2, 4)}
+    adapted: dict[str, tuple[int, ...]] = {}
+    for ending in settings.adapted_layers(is_denoiser=is_denoiser):
+        found = {name: shape for name, shape in layers.items() if name.endswith(f".{ending}")}
+        if not found and is_denoiser:
+            known = Counter(".".join(re.split(r"(?:blocks|resnets)\.\d+\.", name)[-1:]) for name in layers)
+            examples = ", ".join(name for name, _ in known.most_common(12))
+            raise BadInput(f"--lora_layers: no layer's name ends in {ending!r}. This model has: {examples}.")
+        adapted |= found
+    if is_denoiser and not adapted:
+        raise BadInput("--lora_layers names no layer. Leave it out for the family's usual ones.")
+    return sum(settings.rank * (shape[0] + math.prod(shape[1:])) for shape in adapted.values())

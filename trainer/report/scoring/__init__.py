@@ -1,0 +1,1 @@
+"""Scores for generated pictures, after the DreamBooth paper's. They run on the CPU, and leave the GPU to training."""

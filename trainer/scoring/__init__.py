@@ -1,5 +1,0 @@
-"""Scores for generated pictures, after the DreamBooth paper's. They run on the CPU, and leave the GPU to training."""
-
-from .scorer import Scorer
-
-__all__ = ["Scorer"]

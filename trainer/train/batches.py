@@ -1,0 +1,109 @@
+"""From a position in the run to this rank's tensors. Nothing here depends on what was drawn before."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.seeds import derive_seed
+from ..data import Dataset, Example, View
+from ..engine.base import MicroBatch
+from ..families.model import Family, Tensors
+from ..job import Job
+from ..models.loading import load_component
+from .cache import Cache
+from .runtime import Runtime, release_memory
+from .text import Prompts
+
+Sample = tuple[Example, ...]
+"""A photo and, with prior preservation, a class image."""
+
+
+class Batches:
+    def __init__(self, job: Job, family: Family, runtime: Runtime, dataset: Dataset, prompts: Prompts) -> None:
+        self._job, self._family, self._runtime, self._dataset, self._prompts = job, family, runtime, dataset, prompts
+        self._latents = Cache(
+            job.cache_dir / "latents", job.model.fingerprint("vae"), job.model.config("vae"), family.vae_dtype
+        )
+
+    def encode(self, positions: Iterable[int]) -> None:
+        """Cache the latents of every crop that the updates at these positions will see, and no others. Collective."""
+        samples = (sample for first in positions for sample in self._dataset.batch(first, self._job.global_batch_size))
+        self._encode(samples)
+
+    def at(self, first: int) -> list[MicroBatch]:
+        """This rank's part of the update that begins with the run's sample number `first`."""
+        settings = self._job.settings
+        samples = self._dataset.batch(first, self._job.global_batch_size)
+        size, world = settings.train_batch_size, self._runtime.world
+        return [
+            MicroBatch(
+                self._collate(samples[start : start + size], "noise", first + start),
+                derive_seed(settings.seed, "dropout", first + start),
+            )
+            for start in range(world.rank * size, len(samples), world.size * size)
+        ]
+
+    def probes(self, count: int) -> list[Tensors]:
+        """This rank's part of `count` samples whose noise is the same at every step. Collective.
+
+        Every rank gets as many as the others, as ZeRO-3 demands: the surplus ones weigh nothing.
+        """
+        samples = [self._dataset.batch(index, 1) for index in range(count)]
+        self._encode(sample for (sample,) in samples)
+        world = self._runtime.world
+        probes = []
+        for turn in range(0, count, world.size):
+            index = turn + world.rank
+            probes.append(self._collate(samples[index % count], "probe", index))
+            probes[-1]["weight"] *= index < count
+        return probes
+
+    def _encode(self, samples: Iterable[Sample]) -> None:
+        views = {example.view.key: example.view for sample in samples for example in sample}
+        if missing := self._latents.missing(dict(sorted(views.items())), self._runtime):  # a photo's crops together
+            vae = load_component(self._job.model, "vae", self._family.vae_dtype, self._runtime.world.device)
+            self._latents.fill("Latents", missing, partial(_encode, self._family, vae), self._runtime)
+            del vae
+            release_memory()
+
+    def _collate(self, samples: Sequence[Sample], purpose: str, first: int) -> Tensors:
+        """All the photos, then all the class images."""
+        examples, rows = [], []
+        for role, column in enumerate(zip(*samples, strict=True)):
+            for index, example in enumerate(column, first):
+                examples.append(example)
+                rows.append(self._noised(example, derive_seed(self._job.settings.seed, purpose, index, role)))
+        batch = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+        batch |= self._prompts([example.prompt for example in examples])
+        device = self._runtime.world.device
+        if device.type == "cuda":  # only from pinned memory does a copy leave the host free to go on
+            return {key: tensor.pin_memory().to(device, non_blocking=True) for key, tensor in batch.items()}
+        return batch
+
+    def _noised(self, example: Example, seed: int) -> Tensors:
+        generator = torch.Generator().manual_seed(seed)
+        cached = self._latents.get(example.view.key)
+        latent = cached["mean"] + cached["std"] * torch.randn(cached["mean"].shape, generator=generator)
+        row = self._family.objective.draw(latent, generator)
+        row["weight"] = row["weight"] * example.weight
+        row["geometry"] = torch.tensor(example.view.geometry)
+        row["mask"] = cached["mask"]
+        return row
+
+
+def _encode(family: Family, vae: Any, view: View) -> Tensors:
+    pixels = _as_tensor(view.pixels(), vae.device).permute(2, 0, 1) * 2 - 1
+    mean, std = family.encode_pixels(vae, pixels[None].contiguous())
+    mask = torch.ones(1, *mean.shape[-2:])
+    if picture := view.mask():
+        mask = F.adaptive_avg_pool2d(_as_tensor(picture, mask.device)[None], (mask.shape[1], mask.shape[2]))
+    return {"mean": mean[0], "std": std[0], "mask": mask}
+
+
+def _as_tensor(picture: Any, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(picture)).to(device) / 255

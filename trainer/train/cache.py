@@ -1,0 +1,62 @@
+"""Tensors that are computed once, by one rank, and kept on every node's disk under a key made from their inputs."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+import safetensors.torch
+import torch
+
+from ..base.console import progress
+from ..base.storage import open_store
+from ..families.model import Tensors
+from .runtime import Runtime
+
+T = TypeVar("T")
+
+IN_MEMORY = 64
+"""Entries that stay in memory, which covers a subject's photos and prompts. The rest come from the page cache."""
+
+
+class Cache:
+    def __init__(self, folder: Path, *recipe: object) -> None:
+        """`recipe` is all that decides an entry's value, apart from its key."""
+        self._folder = folder / _digest(repr(recipe))
+        self._store = open_store(str(self._folder))
+        self.get = lru_cache(IN_MEMORY)(self._read)
+
+    def missing(self, items: Mapping[str, T], runtime: Runtime) -> dict[str, T]:
+        """The items that any node lacks. Collective."""
+        absent = [key for key in items if not self._path(key).exists()] if runtime.world.is_node_leader else []
+        anywhere = set().union(*runtime.world.gather(absent))
+        return {key: item for key, item in items.items() if key in anywhere}
+
+    def fill(self, label: str, items: Mapping[str, T], compute: Callable[[T], Tensors], runtime: Runtime) -> None:
+        """Share the work out among the ranks, and the results among the nodes. Collective."""
+        world = runtime.world
+        with progress(label, len(items), unit="item") as meter, torch.no_grad():
+            for turn in runtime.chunks(list(items)):
+                entries = {key: _serialise(compute(items[key])) for key in turn[world.rank :: world.size]}
+                self._write(runtime.spread(entries))
+                meter.advance(len(turn))
+        world.barrier()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{_digest(key)}.safetensors"
+
+    def _read(self, key: str) -> Tensors:
+        return safetensors.torch.load(self._path(key).read_bytes())
+
+    def _write(self, entries: Mapping[str, bytes]) -> None:
+        for key, content in entries.items():
+            self._store.write(self._path(key).name, content)
+
+
+def _serialise(tensors: Tensors) -> bytes:
+    return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()

@@ -1,0 +1,88 @@
+"""The training loop. The step is its only position: data, noise and rates all follow from it."""
+
+from dataclasses import dataclass, field
+
+from ..base.console import progress
+from ..base.errors import Stopped
+from ..engine.base import Engine
+from ..job import Job
+from ..report.reporter import Reporter
+from .batches import Batches
+from .checkpoints import Checkpoints, Position
+from .meter import Meter, Metrics
+from .previews import Previews
+from .runtime import Runtime
+from .schedule import Rates
+
+
+@dataclass
+class Loop:
+    job: Job
+    runtime: Runtime
+    engine: Engine
+    batches: Batches
+    checkpoints: Checkpoints
+    previews: Previews
+    reporter: Reporter | None
+    position: Position
+    saved: int = field(init=False)
+
+    def run(self) -> None:
+        """Returns once the last step is saved. When told to stop, saves the step that it is at and raises."""
+        self.saved = self.position.step
+        with progress("Training", self.job.settings.max_train_steps, done=self.position.step) as self._progress:
+            self._meter = Meter(self.job, self.runtime.world.device, self._report)
+            try:
+                self._train()
+            except Stopped:
+                self._save()
+                self.checkpoints.wait()
+                message = f"Stopped at step {self.position.step}, with nothing lost. Run the same command to continue."
+                raise Stopped(message) from None
+        self.checkpoints.wait()
+
+    def _train(self) -> None:
+        rates, last = Rates(self.job), self.job.settings.max_train_steps
+        self._preview()
+        for step in range(self.position.step + 1, last + 1):
+            results = self.engine.step(step, self.batches.at(self.position.samples), rates(step))
+            self.position = Position(step, self.position.samples + self.job.global_batch_size)
+            self._meter.record(step, results, self._known(rates(step)))
+
+            stopping, due = self.runtime.world.any(self.runtime.stop.is_set(), self.checkpoints.due(step))
+            if stopping and step < last:
+                raise Stopped
+            if due or step == last:
+                self._save()
+            self._preview()
+
+    def _save(self) -> None:
+        if self.saved == self.position.step:
+            return
+        self._meter.flush()
+        self.checkpoints.save(self.position, self.engine)
+        self.saved = self.position.step
+        if self.reporter:
+            self.reporter.sync()
+        self._meter.restart_clock()
+
+    def _preview(self) -> None:
+        step = self.position.step
+        if not self.previews.due(step):
+            return
+        self._meter.flush()
+        with self.engine.as_exported():
+            self.previews.make(step)
+        if self.previews.wants_checkpoint(step):
+            self._save()
+        self._meter.restart_clock()
+
+    def _known(self, rates: dict[str, float]) -> Metrics:
+        rate, *text_rates = rates.values()
+        row = {"lr": rate, "samples": self.position.samples}
+        return row | ({"text_encoder_lr": text_rates[0]} if text_rates else {})
+
+    def _report(self, step: int, row: Metrics) -> None:
+        self._progress.advance(loss=row["loss"])
+        if self.reporter:
+            self.reporter.step(step, row | self.checkpoints.timings())

@@ -1,0 +1,35 @@
+"""Keep a worker within `--gpu_memory`, and when memory runs out all the same, say what would fit."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..base.errors import BadInput
+from ..job import Job
+from ..plan.choice import advice_after_running_out
+from ..plan.memory import GIB, PINS_EXACTLY, outside_torch
+
+
+def allocator_settings() -> str:
+    """The user's, or else growing segments, in which fragments waste nothing. Offloaded blocks take only their size."""
+    chosen = os.getenv("PYTORCH_CUDA_ALLOC_CONF") or os.getenv("PYTORCH_ALLOC_CONF") or "expandable_segments:True"
+    return f"pinned_max_round_threshold_mb:64,{chosen}" if PINS_EXACTLY else chosen
+
+
+@contextmanager
+def gpu_budget(job: Job, device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.memory._set_allocator_settings(allocator_settings())
+    if device.type == "cuda" and job.settings.gpu_memory:
+        total = torch.cuda.get_device_properties(device).total_memory
+        allowed = job.settings.gpu_memory * GIB - outside_torch(job.layout, job.world_size)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        held = torch.cuda.memory_reserved() / GIB
+        raise BadInput(
+            f"The GPU ran out of memory with {held:.1f} GiB in use. {advice_after_running_out(job)}"
+        ) from error

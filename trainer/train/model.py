@@ -1,0 +1,55 @@
+"""The networks that take part in a step, and the loss that they are trained on."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..families.model import Family, Tensors
+from ..job import Job
+from ..models.loading import build_empty
+from .lora import add_adapters
+
+LOSSES = ("loss", "instance_loss", "prior_loss")
+
+
+class TrainingModel:
+    def __init__(self, job: Job, family: Family) -> None:
+        """The networks have no weights until an engine takes them in."""
+        self.family = family
+        self.settings = job.settings
+        self.denoiser = build_empty(job.model, job.model.denoiser)
+        self.encoders = {name: build_empty(job.model, name) for name in job.trained_text_encoders}
+        self.components: dict[str, nn.Module] = {job.model.denoiser: self.denoiser, **self.encoders}
+        for name, network in self.components.items():
+            network.requires_grad_(job.settings.method == "full")
+            if job.settings.method == "lora":
+                layers = job.settings.adapted_layers(is_denoiser=network is self.denoiser)
+                add_adapters(network, job.settings, layers + job.model.lora_modules(name))
+        self.set_training(True)
+
+    def set_training(self, training: bool) -> None:
+        for network in self.components.values():
+            network.train(training)
+
+    def condition(self, prompts: Mapping[str, Tensor]) -> Tensors:
+        """The frozen encoders' cached features, and those of the encoders that train."""
+        text = _under("text", prompts)
+        for name, encoder in self.encoders.items():
+            text |= self.family.encode_text(name, encoder, _under(name, prompts))
+        return {key: value.to(self.family.dtype) if value.is_floating_point() else value for key, value in text.items()}
+
+    def losses(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """The `LOSSES`, in fp32. With prior preservation, the second half of the batch is the class images."""
+        noisy = batch["noisy"].to(self.family.dtype)
+        prediction = self.family.predict(self.denoiser, noisy, batch["time"], self.condition(batch), batch["geometry"])
+        errors = (prediction.float() - batch["target"]).square() * batch["mask"]
+        errors = errors.flatten(1).mean(1) * batch["weight"]
+        instance, prior = errors.mean(), errors.new_zeros(())
+        if self.settings.with_prior_preservation:
+            instance, prior = errors.view(2, -1).mean(1)
+        return torch.stack([instance + self.settings.prior_loss_weight * prior, instance, prior])
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{prefix}/")}

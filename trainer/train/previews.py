@@ -1,0 +1,75 @@
+"""Previews: all ranks make the pictures, and rank 0 scores and reports them."""
+
+import math
+from collections.abc import Callable
+
+from ..base.seeds import derive_seed
+from ..data import epoch_length
+from ..engine.world import World
+from ..job import Job
+from ..report.reporter import Reporter
+from ..report.scoring.scorer import Scorer
+from .checkpoints import Checkpoints
+from .sampling import Sampler
+
+
+def preview_prompts(job: Job) -> list[str]:
+    """The user's prompts, then the class prompts, which show whether the subject is taking over its class."""
+    if not job.settings.validation_prompt:
+        return []
+    class_prompts = (subject.class_prompt for subject in job.subjects if subject.class_prompt)
+    return list(dict.fromkeys([*job.settings.validation_prompt, *class_prompts]))
+
+
+def preview_interval(job: Job) -> int:
+    if epochs := job.settings.validation_epochs:
+        return epochs * math.ceil(epoch_length(job.subjects, job.settings) / job.global_batch_size)
+    return job.settings.validation_steps
+
+
+class Previews:
+    """Making one, and `make`, are collective. All ranks give the same answers."""
+
+    def __init__(
+        self,
+        job: Job,
+        world: World,
+        sampler: Sampler,
+        fixed_noise_loss: Callable[[], float],
+        reporter: Reporter | None,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.job, self.world, self.sampler, self.fixed_noise_loss = job, world, sampler, fixed_noise_loss
+        self.reporter, self.checkpoints = reporter, checkpoints
+        self.prompts, self.interval = preview_prompts(job), preview_interval(job)
+        # Now, while a download keeps no unsaved step waiting.
+        self._scorer = Scorer.load(job.settings, job.subjects, job.cache_dir) if reporter and self.prompts else None
+        self._agree()
+
+    def due(self, step: int) -> bool:
+        scheduled = step % self.interval == 0 or step == self.job.settings.max_train_steps
+        return bool(self.prompts) and scheduled and step > self._latest
+
+    def make(self, step: int) -> None:
+        settings = self.job.settings
+        # The same seeds at every step, so that only the training changes from one preview to the next.
+        seeds = [derive_seed(settings.seed, "preview", index) for index in range(settings.num_validation_images)]
+        made = iter(self.sampler.generate([(prompt, seed) for prompt in self.prompts for seed in seeds]))
+        pictures = {prompt: [next(made) for _ in seeds] for prompt in self.prompts}
+        loss = self.fixed_noise_loss()
+        if self.reporter and self._scorer:
+            self.reporter.preview(step, pictures, self._scorer.score(pictures) | {"fixed_noise_loss": loss})
+        self._agree()
+
+    def wants_checkpoint(self, step: int) -> bool:
+        """Whether the preview just made is the best so far, so that its weights are worth having."""
+        return step == self._best
+
+    def _agree(self) -> None:
+        """Learn from rank 0 where the previews stand, which after a restart only it knows."""
+        latest, best, ranking = -1, None, []
+        if self.reporter and (history := self.reporter.history).previews:
+            latest, ranking = history.previews[-1].step, history.verdict.ranking
+            best = history.best_once_saved(latest)
+        self._latest, self._best, ranking = self.world.gather((latest, best, ranking))[0]
+        self.checkpoints.keep(*ranking)

@@ -1,0 +1,126 @@
+"""A run, in order: prompts, weights, class images, checkpoint, latents, training, export."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import torch
+
+from .. import data
+from ..base.errors import Stopped
+from ..base.threads import Flag
+from ..engine.base import Engine
+from ..engine.kernels import choose_kernels
+from ..engine.state import EMA, WEIGHT
+from ..engine.world import World
+from ..families.model import family_for
+from ..job import Job
+from ..models.pushing import push
+from ..plan.summary import headline
+from ..report.reporter import Reporter
+from ..state.output import Output
+from . import export
+from .batches import Batches
+from .checkpoints import Checkpoints
+from .class_images import with_class_images
+from .loop import Loop
+from .lora import StartingWeights
+from .memory import gpu_budget
+from .meter import diverged
+from .model import LOSSES, TrainingModel
+from .previews import Previews, preview_prompts
+from .runtime import Runtime
+from .sampling import Sampler
+from .text import Prompts
+
+log = logging.getLogger(__name__)
+
+PROBES = 16
+
+
+def train(job: Job, stop: Flag) -> None:
+    """Be a worker that has one run to do."""
+    runtime = Runtime(World.join(), job.nodes, stop)
+    run(job, runtime)
+    runtime.world.leave()
+
+
+def run(job: Job, runtime: Runtime) -> None:
+    """Returns when the export is safely stored."""
+    runtime.begin_run(job)
+    choose_kernels(job.cache_dir, job.settings.allow_tf32)
+    with gpu_budget(job, runtime.world.device), closing(Output(job)) as output:
+        _run(job, runtime, output)
+
+
+def _run(job: Job, runtime: Runtime, output: Output) -> None:
+    settings, world = job.settings, runtime.world
+    family = family_for(job.model, settings)
+    prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *preview_prompts(job), ""])
+
+    runtime.check_stop()
+    networks = TrainingModel(job, family)
+    log.info("%s", headline(job))
+    engine = runtime.load_engine(job, networks)
+    sampler = Sampler(job, runtime, networks, prompts)
+    subjects = with_class_images(job, runtime, sampler)
+    if job.model.lora:  # only now, so that it has no part in the class images
+        engine.load_trained(StartingWeights(job, engine.shapes(), with_lora=True))
+
+    runtime.check_stop()
+    checkpoints = Checkpoints(job, output, world)
+    position = checkpoints.restore(engine)
+    batches = Batches(job, family, runtime, data.Dataset(subjects, settings, job.model.multiple), prompts)
+    steps_left = range(settings.max_train_steps - position.step)
+    batches.encode(position.samples + step * job.global_batch_size for step in steps_left)
+
+    with _reporting(job, world, output, position.step) as reporter:
+        fixed_noise_loss = partial(_fixed_noise_loss, networks, batches, world)
+        previews = Previews(job, world, sampler, fixed_noise_loss, reporter, checkpoints)
+        Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position).run()
+        if not engine.scalars()["updates"]:
+            raise diverged("at any step")
+        exported = _export(job, world, engine, output)
+        if reporter:
+            reporter.finish(exported)
+            push(settings, output.folder, exported)
+
+
+@contextmanager
+def _reporting(job: Job, world: World, output: Output, step: int) -> Iterator[Reporter | None]:
+    if not world.is_leader:
+        yield None
+        return
+    device = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
+    reporter, state = Reporter(job, output, step, device=device), "failed"
+    try:
+        yield reporter
+        state = "finished"
+    except Stopped:
+        state = "stopped"
+        raise
+    finally:
+        reporter.close(state)
+
+
+@torch.no_grad()
+def _fixed_noise_loss(networks: TrainingModel, batches: Batches, world: World) -> float:
+    """The loss on the same photos and noise every time: unlike the training loss, it can be compared between steps."""
+    networks.set_training(False)
+    total = sum(networks.losses(probe)[LOSSES.index("instance_loss")].item() for probe in batches.probes(PROBES))
+    networks.set_training(True)
+    return sum(world.gather(total)) / PROBES
+
+
+def _export(job: Job, world: World, engine: Engine, output: Output) -> list[str]:
+    """Rank 0 writes one tensor after another, as all ranks bring each to it."""
+    shapes, gather = engine.shapes(), engine.gatherer(EMA if job.settings.use_ema else WEIGHT)
+    if not world.is_leader:
+        for name in shapes:
+            gather(name)
+        return []
+    log.info("Exporting to %s", job.settings.output_dir)
+    exported = export.write(job.settings, job.model, shapes, gather, output.folder)
+    output.publish(*exported)
+    return exported

@@ -1,0 +1,79 @@
+"""What lasts as long as a worker: the process group, and the frozen base of the last run. Runs borrow both.
+
+Compiled blocks last too, in torch's own cache, which a new run's blocks hit if their classes and shapes are the same.
+"""
+
+import gc
+import logging
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from ..base.console import duration
+from ..base.errors import Stopped
+from ..base.threads import Flag
+from ..engine.base import Engine
+from ..engine.build import build_engine
+from ..engine.units import Resident
+from ..engine.world import World
+from ..job import Job
+from .lora import StartingWeights
+from .model import TrainingModel
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Runtime:
+    def __init__(self, world: World, nodes: int, stop: Flag) -> None:
+        gc.freeze()  # or every full collection would walk the millions of objects that the imports made, for a second
+        self.world, self.nodes, self.stop = world, nodes, stop
+        self._base: Hashable = None
+        self._resident: Resident = {}
+
+    def begin_run(self, job: Job) -> None:
+        """Free what the last run left, except frozen weights that this one would load just as they are."""
+        model, layout = job.model, job.layout
+        files = [(file, file.stat().st_mtime_ns) for name in model.spec.networks for file in model.weight_files(name)]
+        precision = job.settings.mixed_precision, layout.fp8_frozen, layout.fp8_matmul
+        base = (*files, *precision, job.settings.method, job.trained_text_encoders, layout.zero_stage == 3)
+        if base != self._base:
+            self._base, self._resident = base, {}
+        release_memory()
+
+    def load_engine(self, job: Job, networks: TrainingModel) -> Engine:
+        began = time.monotonic()
+        resident = {} if job.layout.zero_stage == 3 else self._resident  # DeepSpeed's shards go with its engine
+        engine = build_engine(job, self.world, networks.family, networks.components, networks.losses, resident)
+        weights = StartingWeights(job, engine.shapes(), with_lora=False)
+        engine.load_frozen(weights, resident)
+        engine.load_trained(weights)
+        log.info("Loaded the base model in %s", duration(time.monotonic() - began))
+        return engine
+
+    def check_stop(self) -> None:
+        """Raise on every rank if any was told to stop. Collective."""
+        if self.world.any(self.stop.is_set())[0]:
+            raise Stopped("Stopped before training went any further. Run the same command again to continue.")
+
+    def chunks(self, items: Sequence[T], each: int = 1) -> Iterator[Sequence[T]]:
+        """`items`, in chunks of `each` for every rank, until a stop. Collective."""
+        size = each * self.world.size
+        for start in range(0, len(items), size):
+            self.check_stop()
+            yield items[start : start + size]
+
+    def spread(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        """Given the files that this rank made, those that it must write for every node to have all. Collective."""
+        if self.nodes == 1:
+            return files
+        everyones = {name: content for made in self.world.gather(files) for name, content in made.items()}
+        return everyones if self.world.is_node_leader else {}
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,86 @@
+"""Pictures from the weights as they stand in the engine, by the stock pipeline, at any ZeRO stage."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from ..families.model import Tensors
+from ..job import Job
+from ..models.loading import load_component, load_pipeline
+from .model import TrainingModel
+from .runtime import Runtime, release_memory
+from .text import Prompts
+
+Request = tuple[str, int]
+"""A prompt and a seed."""
+
+
+class Sampler:
+    def __init__(self, job: Job, runtime: Runtime, networks: TrainingModel, prompts: Prompts) -> None:
+        self._job, self._runtime, self._networks, self._prompts = job, runtime, networks, prompts
+
+    def generate(self, requests: Sequence[Request]) -> list[Image]:
+        """All the pictures, on every rank. Collective."""
+        mine = {index: picture for _, made in self.rounds(requests) for index, picture in made.items()}
+        everyones = {index: picture for made in self._runtime.world.gather(mine) for index, picture in made.items()}
+        return [everyones[index] for index in range(len(requests))]
+
+    def rounds(self, requests: Sequence[Request]) -> Iterator[tuple[int, dict[int, Image]]]:
+        """For each round, how many pictures all ranks made, and this rank's own by their index. Collective."""
+        world = self._runtime.world
+        with self._sampling():
+            for turn in self._runtime.chunks(range(len(requests)), self._job.settings.sample_batch_size):
+                mine = turn[world.rank :: world.size]
+                # A rank with nothing to draw still draws: the others need its shards of the weights.
+                pictures = self._draw([requests[index] for index in mine or turn[:1]])
+                yield len(turn), dict(zip(mine, pictures, strict=False))
+
+    def _draw(self, requests: Sequence[Request]) -> list[Image]:
+        settings, family = self._job.settings, self._networks.family
+        text = self._condition([prompt for prompt, _ in requests])
+        negative = self._condition([""] * len(requests))
+        with torch.no_grad():
+            return self._pipeline(
+                **family.pipeline_arguments(text, negative, settings.validation_guidance_scale),
+                height=settings.resolution,
+                width=settings.resolution,
+                num_inference_steps=settings.num_inference_steps,
+                generator=[torch.Generator().manual_seed(seed) for _, seed in requests],
+                callback_on_step_end=self._between_steps,
+            ).images
+
+    def _between_steps(self, *_: Any) -> dict[str, Any]:
+        self._runtime.check_stop()  # a grace period can be shorter than one picture
+        return {}
+
+    @torch.no_grad()
+    def _condition(self, prompts: list[str]) -> Tensors:
+        device = self._runtime.world.device
+        return self._networks.condition({key: value.to(device) for key, value in self._prompts(prompts).items()})
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        self._pipeline.vae.to(self._runtime.world.device)
+        self._networks.set_training(False)
+        try:
+            yield
+        finally:
+            self._networks.set_training(True)
+            self._pipeline.vae.to("cpu")
+            release_memory()
+
+    @cached_property
+    def _pipeline(self) -> Any:
+        model = self._job.model
+        vae = load_component(model, "vae", self._networks.family.vae_dtype)
+        decode = vae.decode  # under fp16 the VAE may run in fp32, and only some pipelines cast for it
+        vae.decode = lambda latents, **options: decode(latents.to(vae.dtype), **options)
+        parts: dict[str, Any] = dict.fromkeys((*model.text_encoders, *model.spec.tokenizers))  # their work is cached
+        parts |= {"vae": vae, model.denoiser: self._networks.denoiser}
+        pipeline = load_pipeline(model, **parts)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
