@@ -10,5 +10,6 @@ NAMES = (
     "sd3",
     "flux",
     "flux2",
+    "z_image",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
