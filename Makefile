@@ -11,7 +11,7 @@ INSTALLED := .venv/installed
 # What test-cluster and test-image keep between runs: servers, the base image, built layers.
 export TEST_CACHE ?= /var/cache/dreamfleet
 
-.PHONY: help install demo test lint test-gpu test-cluster test-image image push
+.PHONY: help install demo test test-families lint test-gpu test-cluster test-image image push
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s%s\n", $$1, $$2 }' Makefile
@@ -28,7 +28,10 @@ demo: install ## train a miniature model from start to finish, offline
 	$(BIN)/dreamfleet demo
 
 test: install ## run the tests that need no root and no network
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not families" $(PYTEST_FLAGS)
+
+test-families: install ## run the same kinds of test on every other model family
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m families $(PYTEST_FLAGS)
 
 lint: install ## check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -20,6 +20,16 @@ import logging
 
 import pytest
 
+EVERYDAY_KINDS = ("sd", "sd15", "flux")
+
+
+def pytest_collection_modifyitems(items):
+    """`make test` takes one UNet and one transformer. The cases of the other families are `make test-families`."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("kind", parameters.get("stock", "sd")) not in EVERYDAY_KINDS:
+            item.add_marker(pytest.mark.families)
+
 
 @pytest.fixture(autouse=True)
 def only_warnings_are_logged():
