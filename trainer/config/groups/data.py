@@ -1,11 +1,21 @@
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from . import Group
 
 Interpolation = Literal["lanczos", "bicubic", "bilinear", "hamming", "box", "nearest"]
+SOURCES = ("instance_data_dir", "subjects", "dataset_name", "train_data_dir")
 
 
 class SubjectSettings(Group):
@@ -17,18 +27,32 @@ class SubjectSettings(Group):
     class_data_dir: str | None = None
     mask_data_dir: str | None = None
     weight: PositiveFloat = 1.0
+    repeats: PositiveInt = 1
+    """How often one pass over all subjects shows each of these photos. The setting of that name counts passes."""
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Entries are compared with those that a run stored, which may have no `repeats`."""
+        return {name: value for name, value in serialise(self).items() if (name, value) != ("repeats", 1)}
 
 
 class DataSettings(Group):
     """Photos and prompts"""
 
     instance_data_dir: str | None = None
-    """The folder or s3:// URL with photos of the subject. Required, unless --subjects or --dataset_name is given."""
+    """The folder, zip or tar with photos of the subject, here or at an s3:// URL. Required, unless --subjects,
+    --dataset_name or --train_data_dir is given."""
     instance_prompt: str | None = None
     """The prompt that names the subject, such as "a photo of sks dog". Required, unless every photo has a caption."""
     subjects: tuple[SubjectSettings, ...] = ()
     """Several subjects, as a list in the config or in a YAML or JSON file. Each has an instance_data_dir, and may have
-    its own instance_prompt, class_prompt, class_data_dir, mask_data_dir and a weight for its loss."""
+    its own instance_prompt, class_prompt, class_data_dir, mask_data_dir, repeats and a weight for its loss."""
+    train_data_dir: str | None = None
+    """A folder of folders that are named as for kohya's scripts: "10_sks dog" is 10 repeats with the prompt "sks dog".
+    Captions win over the name."""
+    reg_data_dir: str | None = None
+    """Class images in folders that are named as for kohya's scripts, such as "1_dog", or in one folder with
+    --class_prompt. All are used, with their captions, and none is generated. Turns on --with_prior_preservation."""
     dataset_name: str | None = None
     """A dataset of photos on the Hub, in a folder or in a bucket. Its captions are used only with --caption_column."""
     dataset_config_name: str | None = None
@@ -37,6 +61,14 @@ class DataSettings(Group):
     """The column of a Parquet dataset that holds the photos."""
     caption_column: str | None = None
     """The column of the dataset or metadata file that holds captions (default: text, caption or prompt)."""
+    caption_extension: str | None = None
+    """The ending of the caption files beside the photos (default: .txt or .caption)."""
+    caption_prefix: str | None = None
+    """Words to put before every caption that lacks them, such as the trigger."""
+    shuffle_caption: bool = False
+    """Show the comma-separated parts of each caption in varying order."""
+    keep_tokens: NonNegativeInt = 0
+    """How many of a caption's first parts --shuffle_caption leaves in place."""
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of photos that are shown with an empty prompt."""
     masked_loss: bool = False
@@ -74,14 +106,27 @@ class DataSettings(Group):
             raise ValueError('write each height and width as in "1024,1024;768,1360"')
         return text
 
+    @field_validator("caption_extension")
+    @classmethod
+    def _extension_has_a_dot(cls, text: str | None) -> str | None:
+        if text is not None and not re.fullmatch(r"\.?\w+", text):
+            raise ValueError("write an ending such as .txt")
+        return text and f".{text.removeprefix('.').lower()}"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _regularisation_is_prior_preservation(cls, values: Any) -> Any:
+        implied = isinstance(values, dict) and values.get("reg_data_dir")
+        return {"with_prior_preservation": True} | values if implied else values
+
     @model_validator(mode="after")
     def _subjects_are_complete(self) -> Self:
-        sources = [f"--{name}" for name in ("instance_data_dir", "subjects", "dataset_name") if getattr(self, name)]
+        sources = [f"--{name}" for name in SOURCES if getattr(self, name)]
         if len(sources) > 1:
             raise ValueError(f"{' and '.join(sources)} each say where the photos are. Keep one")
         if not sources:
             raise ValueError("--instance_data_dir is missing. It names the folder or s3:// URL with your photos")
-        for subject in self.each_subject() if self.with_prior_preservation else ():
+        for subject in self.each_subject() if self.with_prior_preservation and not self.reg_data_dir else ():
             if missing := [f"--{name}" for name in ("class_prompt", "class_data_dir") if not getattr(subject, name)]:
                 whose = f" for {subject.instance_data_dir}" if self.subjects else ""
                 raise ValueError(f"--with_prior_preservation needs {' and '.join(missing)}{whose}")
@@ -90,7 +135,7 @@ class DataSettings(Group):
     def each_subject(self) -> list[SubjectSettings]:
         """The subjects, whichever way they were given."""
         shared = self.model_dump(include={"instance_prompt", "class_prompt", "class_data_dir", "mask_data_dir"})
-        shared["instance_data_dir"] = self.instance_data_dir or self.dataset_name
+        shared["instance_data_dir"] = self.instance_data_dir or self.dataset_name or self.train_data_dir
         entries = [subject.model_dump(exclude_none=True) for subject in self.subjects] or [{}]
         return [SubjectSettings(**shared | entry) for entry in entries]
 
