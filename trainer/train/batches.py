@@ -15,8 +15,8 @@ from ..engine.base import MicroBatch
 from ..families.model import Family, Tensors
 from ..job import Job
 from ..models.loading import load_component
-from .cache import Cache
-from .runtime import Runtime, release_memory
+from .cache import Cache, require_finite
+from .runtime import Runtime, release_memory, version_of
 from .text import Prompts
 
 Sample = tuple[Example, ...]
@@ -26,9 +26,7 @@ Sample = tuple[Example, ...]
 class Batches:
     def __init__(self, job: Job, family: Family, runtime: Runtime, dataset: Dataset, prompts: Prompts) -> None:
         self._job, self._family, self._runtime, self._dataset, self._prompts = job, family, runtime, dataset, prompts
-        self._latents = Cache(
-            job.cache_dir / "latents", job.model.fingerprint("vae"), job.model.config("vae"), family.vae_dtype
-        )
+        self._latents = Cache(job.cache_dir / "latents", version_of(job.model, "vae"), family.vae_dtype)
 
     def encode(self, positions: Iterable[int]) -> None:
         """Cache the latents of every crop that the updates at these positions will see, and no others. Collective."""
@@ -102,7 +100,9 @@ def _encode(family: Family, vae: Any, view: View) -> Tensors:
     mask = torch.ones(1, *mean.shape[-2:])
     if picture := view.mask():
         mask = F.adaptive_avg_pool2d(_as_tensor(picture, mask.device)[None], (mask.shape[1], mask.shape[2]))
-    return {"mean": mean[0], "std": std[0], "mask": mask}
+    problem = f"The VAE gives NaN or infinity for {view.photo.path}, in {vae.dtype}. Name a sound one with"
+    latent = {"mean": mean[0], "std": std[0], "mask": mask}
+    return require_finite(latent, f"{problem} --pretrained_vae_model_name_or_path, or try --mixed_precision no.")
 
 
 def _as_tensor(picture: Any, device: torch.device) -> Tensor:

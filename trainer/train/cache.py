@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from ..base.console import progress
+from ..base.errors import BadInput
 from ..base.storage import open_store
 from ..families.model import Tensors
 from .runtime import Runtime
@@ -29,7 +30,7 @@ class Cache:
 
     def missing(self, items: Mapping[str, T], runtime: Runtime) -> dict[str, T]:
         """The items that any node lacks. Collective."""
-        absent = [key for key in items if not self._path(key).exists()] if runtime.world.is_node_leader else []
+        absent = [key for key in items if not _is_whole(self._path(key))] if runtime.world.is_node_leader else []
         anywhere = set().union(*runtime.world.gather(absent))
         return {key: item for key, item in items.items() if key in anywhere}
 
@@ -52,6 +53,20 @@ class Cache:
     def _write(self, entries: Mapping[str, bytes]) -> None:
         for key, content in entries.items():
             self._store.write(self._path(key).name, content)
+
+
+def require_finite(tensors: Tensors, problem: str) -> Tensors:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise BadInput(problem)
+    return tensors
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        with safetensors.safe_open(file, "pt"):
+            return True
+    except (OSError, safetensors.SafetensorError):
+        return False
 
 
 def _serialise(tensors: Tensors) -> bytes:

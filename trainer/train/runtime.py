@@ -19,6 +19,7 @@ from ..engine.build import build_engine
 from ..engine.units import Resident
 from ..engine.world import World
 from ..job import Job
+from ..models import Model
 from .lora import StartingWeights
 from .model import TrainingModel
 
@@ -37,9 +38,9 @@ class Runtime:
     def begin_run(self, job: Job) -> None:
         """Free what the last run left, except frozen weights that this one would load just as they are."""
         model, layout = job.model, job.layout
-        files = [(file, file.stat().st_mtime_ns) for name in model.spec.networks for file in model.weight_files(name)]
+        files = [version_of(model, name) for name in (model.denoiser, *job.trained_text_encoders)]
         precision = job.settings.mixed_precision, layout.fp8_frozen, layout.fp8_matmul
-        base = (*files, *precision, job.settings.method, job.trained_text_encoders, layout.zero_stage == 3)
+        base = (*files, *precision, job.settings.method, layout.zero_stage == 3)
         if base != self._base:
             self._base, self._resident = base, {}
         release_memory()
@@ -72,6 +73,13 @@ class Runtime:
             return files
         everyones = {name: content for made in self.world.gather(files) for name, content in made.items()}
         return everyones if self.world.is_node_leader else {}
+
+
+def version_of(model: Model, component: str) -> tuple[object, ...]:
+    """Changes with any byte of a component. `cp -p` can keep a size and a modification time, but not a change time."""
+    stats = [file.stat() for file in model.weight_files(component)]
+    times = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return model.fingerprint(component), model.description_digest(component), *times
 
 
 def release_memory() -> None:

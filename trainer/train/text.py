@@ -14,8 +14,8 @@ from ..job import Job
 from ..models import Model
 from ..models.loading import build_empty, load_component
 from ..models.weights import BaseWeights
-from .cache import Cache
-from .runtime import Runtime, release_memory
+from .cache import Cache, require_finite
+from .runtime import Runtime, release_memory, version_of
 
 
 class Prompts:
@@ -26,9 +26,10 @@ class Prompts:
         self._family, self._caches = family, []
         for name in model.text_encoders:
             trains = name in job.trained_text_encoders
-            recipe = (model.family, model.fingerprint(name), family.dtype, job.settings.max_sequence_length, trains)
-            descriptions = map(model.description_digest, (name, tokenizer_of(name)))
-            cache = Cache(job.cache_dir / "text", name, *recipe, *descriptions)
+            recipe = (model.family, name, family.dtype, job.settings.max_sequence_length, trains)
+            cache = Cache(
+                job.cache_dir / "text", *recipe, *(version_of(model, each) for each in (name, tokenizer_of(name)))
+            )
             self._caches.append(cache)
             if missing := cache.missing(wanted, runtime):
                 tokenizer = load_component(model, tokenizer_of(name), family.dtype, device)
@@ -63,4 +64,6 @@ def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, prompt: str
     if encoder is None:
         return {f"{name}/{key}": value[0] for key, value in tokens.items()}
     features = family.encode_text(name, encoder, {key: value.to(encoder.device) for key, value in tokens.items()})
+    advice = "Check that its files are intact, and use --mixed_precision bf16 in place of fp16."
+    require_finite(features, f"The {name} gives NaN or infinity for the prompt {prompt!r}. {advice}")
     return {f"text/{key}": value[0] for key, value in features.items()}

@@ -1,0 +1,65 @@
+"""What the caches hold is never stale, cut short or NaN."""
+
+import math
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.harness import metrics, train
+from trainer.base.errors import BadInput
+
+
+@pytest.fixture
+def model(miniature, tmp_path):
+    return shutil.copytree(miniature("sd"), tmp_path / "model")
+
+
+@pytest.fixture
+def first_loss(settings, model, tmp_path):
+    def first_loss(name, work_dir="work"):
+        job = settings("sd", name, pretrained_model_name_or_path=str(model), work_dir=str(tmp_path / work_dir))
+        return metrics(train(**job | {"max_train_steps": 1}))[0]["loss"]
+
+    return first_loss
+
+
+def edit(folder, ending, change):
+    """In place, and with the file's size and modification time kept."""
+    (file,) = folder.glob("*.safetensors")
+    before, tensors = file.stat(), {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(next(tensor for name, tensor in tensors.items() if name.endswith(ending)))
+    save_file(tensors, file, {"format": "pt"})
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_an_edited_embedding_row_is_encoded_again(model, first_loss):
+    before = first_loss("before")
+    edit(model / "text_encoder", "token_embedding.weight", lambda table: table[-1].neg_())
+    assert before != first_loss("after") == first_loss("fresh", work_dir="fresh-work")
+
+
+def test_truncated_entries_are_made_again(first_loss, tmp_path):
+    before = first_loss("before")
+    entries = [file for kind in ("text", "latents") for file in (tmp_path / "work/cache" / kind).rglob("*.safetensors")]
+    for index, file in enumerate(entries):
+        os.truncate(file, file.stat().st_size - 4 if index % 2 else 0)
+    assert len(entries) > 2
+    assert first_loss("after") == before
+
+
+@pytest.mark.parametrize(
+    ("component", "weight", "message"),
+    [
+        ("vae", "encoder.conv_in.bias", r"The VAE gives NaN .*robot"),
+        ("text_encoder", "fc1.bias", "text_encoder gives NaN"),
+    ],
+)
+def test_an_encoder_that_gives_nan_is_named_before_the_first_step(
+    model, first_loss, tmp_path, component, weight, message
+):
+    edit(model / component, weight, lambda bias: bias.fill_(math.nan))
+    with pytest.raises(BadInput, match=message):
+        first_loss("output")
+    assert not (tmp_path / "output/metrics.jsonl").exists()
