@@ -40,10 +40,11 @@ OTHER = {"rank": 8, "lora_alpha": 2, "lora_layers": "to_v", "lora_dropout": 0.1,
             OTHER | {"fp8_matmul": True, "mixed_precision": "bf16"},
             [1, 0],
         ),
+        ({"fp8_base": True}, OTHER | {"fp8_base": True}, [1, 0]),
         ({}, {"mixed_precision": "bf16"}, [1, 1]),
         ({"zero_stage": 3}, {"zero_stage": 3}, [1, 1]),
     ],
-    ids=["plain", "zero2", "fp8", "another precision", "zero3"],
+    ids=["plain", "zero2", "fp8 products", "fp8 base", "another precision", "zero3"],
 )
 def test_two_loras_share_one_load_of_the_base_and_each_equals_its_own_run(settings, first, second, loads):
     recipes = [{"rank": 4} | first, {"rank": 4} | second]

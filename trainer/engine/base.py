@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..base.seeds import derive_seed
+from ..families.model import DTYPES
 from ..job import Job
+from . import quantised
 from .exchange import exchanged
 from .fp8 import Fp8Linear
 from .optimizers import Optimizer
@@ -48,6 +50,13 @@ class Engine(ABC):
         missing = [(flat, pack) for flat, pack in self.assembly.flats("frozen") if pack.names not in resident]
         fill(_weight_shards(self._held(flat, pack) for flat, pack in missing), weights)
         resident |= {pack.names: flat.detach() for flat, pack in missing}
+        for unit in self.assembly.units:
+            if pack := unit.packs.get("quantised"):
+                if pack.names not in resident:
+                    resident[pack.names] = quantised.load(
+                        pack, weights, DTYPES[self.settings.mixed_precision], self.world.device
+                    )
+                unit.encoded = resident[pack.names]
         with ThreadPoolExecutor(READERS) as readers:
             list(readers.map(lambda layer: layer.load(weights, self.world.device, resident), self.fp8_layers))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..families.model import Family
 from ..job import Job
 from .base import Engine
-from .fp8 import FP8, use_fp8_products
+from .fp8 import use_fp8_products
 from .kernels import can_compile, compile_blocks
 from .plain import PlainEngine
 from .units import Assembly, Resident, Storage
@@ -28,7 +28,7 @@ def build_engine(
     """`components` are on the meta device. `losses` calls them, and the first of its results is the one to minimise."""
     layout = job.layout
     name, block_of = job.model.denoiser, family.spec.block_of
-    storage = Storage(world.device, family.dtype, FP8 if layout.fp8_frozen else family.dtype, world.size, resident)
+    storage = Storage(world.device, family.dtype, layout.fp8_frozen, world.size, resident)
     fp8_layers = use_fp8_products(name, components[name], block_of) if layout.fp8_matmul else []
     compiles = layout.compile and can_compile(world.device)
     if compiles and world.device.type == "cuda":

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .quantised import FP8, LARGEST
 from .state import Weights
 from .units import Resident, logical_name
 
-FP8 = torch.float8_e4m3fn
-LARGEST = torch.finfo(FP8).max
 TILE = 16
 """What the kernels need both sides of a weight to divide by."""
 

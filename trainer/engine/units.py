@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .packs import Pack
+from .quantised import decode
 
 Resident = dict[Hashable, Any]
 """Frozen weights that are on the device already, by the names of the parameters that they hold."""
@@ -42,13 +43,16 @@ class Storage:
 
     device: torch.device
     dtype: torch.dtype
-    frozen_dtype: torch.dtype
+    quantises: bool
+    """Whether the blocks' frozen matrices are kept in 8 bits."""
     ranks: int
     resident: Resident
 
 
 class Unit(nn.Module):
-    def __init__(self, component: str, block: nn.Module, refs: Sequence[ParameterRef], storage: Storage) -> None:
+    def __init__(
+        self, component: str, block: nn.Module, refs: Sequence[ParameterRef], storage: Storage, quantises: bool
+    ) -> None:
         super().__init__()
         self.component = component
         self.recompute = False
@@ -60,16 +64,19 @@ class Unit(nn.Module):
 
         self.packs: dict[str, Pack] = {}
         self._refs: dict[str, list[ParameterRef]] = {}
-        for role, dtype in (("trained", storage.dtype), ("frozen", storage.frozen_dtype)):
-            trained = role == "trained"
-            if chosen := [ref for ref in refs if ref.parameter.requires_grad == trained]:
-                self._refs[role] = chosen
-                self.packs[role] = Pack({s.name: tuple(s.parameter.shape) for s in chosen}, storage.ranks)
-                flat = None if trained else storage.resident.get(self.packs[role].names)
-                if flat is None:
-                    flat = torch.zeros(self.packs[role].numel, dtype=dtype, device=storage.device)
-                self.register_parameter(role, nn.Parameter(flat, requires_grad=trained))
-
+        for ref in refs:
+            is_quantised = quantises and ref.parameter.ndim > 1  # norms and biases are few, and sensitive
+            role = "trained" if ref.parameter.requires_grad else "quantised" if is_quantised else "frozen"
+            self._refs.setdefault(role, []).append(ref)
+        for role, chosen in sorted(self._refs.items(), reverse=True):
+            pack = self.packs[role] = Pack({ref.name: tuple(ref.parameter.shape) for ref in chosen}, storage.ranks)
+            if role != "quantised":
+                flat = storage.resident.get(pack.names) if role == "frozen" else None
+                flat = torch.zeros(pack.numel, dtype=storage.dtype, device=storage.device) if flat is None else flat
+                self.register_parameter(role, nn.Parameter(flat, requires_grad=role == "trained"))
+        self.encoded: tuple[Tensor, ...] = ()
+        """The codes and scales of the "quantised" pack, once it is loaded."""
+        self.decode: Callable[..., Tensor] = decode
         # Between calls the block keeps an empty parameter in each place, to answer for its dtype and device.
         self._placeholder = torch.empty(0, dtype=storage.dtype, device=storage.device)
         self._unbind()
@@ -91,7 +98,7 @@ class Unit(nn.Module):
     @contextmanager
     def _bound(self) -> Iterator[None]:
         for role, pack in self.packs.items():
-            views = pack.unpack(getattr(self, role).to(self._placeholder.dtype))
+            views = pack.unpack(self.decode(*self.encoded) if role == "quantised" else getattr(self, role))
             for ref, view in zip(self._refs[role], views, strict=True):
                 ref.set(view)
         try:
@@ -138,7 +145,7 @@ class Assembly(nn.Module):
                 dtype = storage.dtype if buffer.is_floating_point() else buffer.dtype
                 setattr(model.get_submodule(owner), attribute, buffer.to(storage.device, dtype))
             for block, refs in _divide(component, model, block_of).items():
-                self.units.append(Unit(component, block, refs, storage))
+                self.units.append(Unit(component, block, refs, storage, storage.quantises and block is not model))
                 self.add_module(str(len(self.units)), self.units[-1])
                 if block is not model:
                     self.blocks.append(self.units[-1])

@@ -54,7 +54,9 @@ class Footprint:
         value, stage, trained = work.bytes_per_value, layout.zero_stage, work.trained
         share = 1 / ranks if stage else 1
 
-        base = trained * value + work.frozen * (1 if layout.fp8_frozen else value)
+        base = trained * value + work.frozen * value
+        if layout.fp8_frozen:
+            base -= (work.frozen - work.outside_blocks) * (value - 1 - value / 256)
         weights = base * share if stage == 3 else base
         if layout.node_ranks:
             weights += base / layout.node_ranks

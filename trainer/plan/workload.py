@@ -22,6 +22,7 @@ class Workload:
     frozen: int
     """In the networks that take part in a step."""
     largest_block: int
+    outside_blocks: int
     last_used: int
     """What ZeRO-3 still holds when the backward pass begins: one block, and the layers outside any."""
     largest_frozen_encoder: int
@@ -63,6 +64,7 @@ class Workload:
             trained=trained,
             frozen=frozen,
             largest_block=max(blocks.values()),
+            outside_blocks=blocks[""],
             last_used=blocks[""] + min(size for name, size in blocks.items() if name),
             largest_frozen_encoder=max((sizes[name] for name in model.text_encoders if name not in in_step), default=0),
             vae=sizes["vae"],
