@@ -6,14 +6,14 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from pydantic import ValidationError
 
 from ..base.console import setup_logging
-from ..base.errors import BadInput, Failure
+from ..base.errors import BadInput, Failure, Stopped
 from ..cluster.agreement import check_shared_output, facts_of
 from ..cluster.compatibility import require_usable_gpus
 from ..cluster.ending import coordinated, record
@@ -27,22 +27,31 @@ from ..cluster.signals import StopFlag
 from ..cluster.sources import find_placement
 from ..cluster.supervisor import module_command, run_workers
 from ..config import Settings
+from ..config.documents import read_mapping
 from ..config.groups.cluster import ClusterSettings
 from ..job import Job
 from ..plan.prepare import prepare
 from ..report import trackers
 from ..state.claim import claim
+from ..state.refusal import store_refusal, withdraw_refusal
 
 log = logging.getLogger(__name__)
 
 
 def train(settings: Settings, stop: StopFlag) -> None:
     """Returns once the export is stored. Otherwise raises the `Failure` that this node exits with."""
-    with coordinated(place(settings), settings, stop, purpose=settings.output_dir) as rendezvous:
-        _train(rendezvous, settings)
-    if (
-        not rendezvous.placement.local_rank
-    ):  # every node's log ends with what happened, though only the first logs progress
+    placement = None
+    try:
+        placement = place(settings)
+        with coordinated(placement, settings, stop, purpose=settings.output_dir) as rendezvous:
+            _train(rendezvous, settings)
+    except Failure as failure:
+        if not isinstance(failure, Stopped) and not (placement and placement.launcher):
+            store_refusal(settings.output_dir, str(failure))
+        raise
+    if not placement.launcher:
+        withdraw_refusal(settings.output_dir)
+    if not placement.local_rank:  # every node's log ends with what happened, though only the first logs progress
         print(f"dreamfleet: finished: The result is in {settings.output_dir}", file=sys.stderr)
 
 
@@ -106,6 +115,8 @@ def refuse_together(error: BadInput, argv: Sequence[str], stop: StopFlag) -> NoR
                 rendezvous.note(error)
                 rendezvous.connect()
     record(Outcome.of(error), settings.outcome_file)
+    if output_dir := _salvage_output(argv):
+        store_refusal(output_dir, str(error))
     raise error
 
 
@@ -116,13 +127,26 @@ def write_job(job: Job, rendezvous: Rendezvous) -> Path:
     return file
 
 
-def _salvage(argv: Sequence[str]) -> ClusterSettings:
-    """As much of the cluster's settings as the flags and variables still give."""
+def _scraps(argv: Sequence[str], names: Iterable[str]) -> dict[str, str]:
+    """What the flags and variables say of these names, whatever is wrong with the rest."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ClusterSettings.model_fields:
+    for name in names:
         spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
         parser.add_argument(*spellings, dest=name, nargs="?", default=os.environ.get(f"DREAMFLEET_{name.upper()}"))
-    values = {name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value}
+    return {name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value}
+
+
+def _salvage_output(argv: Sequence[str]) -> str | None:
+    found = _scraps(argv, ("output_dir", "config"))
+    if "output_dir" not in found and "config" in found and Path(found["config"]).is_file():
+        with contextlib.suppress(BadInput):
+            found = read_mapping(Path(found["config"]))
+    location = found.get("output_dir")
+    return location if isinstance(location, str) and "$" not in location else None
+
+
+def _salvage(argv: Sequence[str]) -> ClusterSettings:
+    values = _scraps(argv, ClusterSettings.model_fields)
     try:
         settings = ClusterSettings.model_validate(values)
     except ValidationError as error:

@@ -2,26 +2,40 @@
 
 import json
 
+from ..base.console import duration
+from ..base.errors import Exit
 from ..base.storage import open_store
 from ..config import Parser
-from ..state.status import read_status
+from ..report.standing import Standing, no_standing, read_standing
+from ..state.status import NoRun
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(prog="dreamfleet status", description="Show a run's state, step and checkpoints.")
     parser.add_argument("output_dir", metavar="OUTPUT_DIR", help="The run's folder or s3:// URL.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, for scripts.")
-    arguments = parser.parse_args(argv)
-    status = read_status(open_store(arguments.output_dir))
-    if arguments.json:
-        print(json.dumps(status._asdict(), indent=2))
-        return 0
+    try:
+        arguments = parser.parse_args(argv)
+        standing = read_standing(open_store(arguments.output_dir))
+    except Exception as error:
+        if "--json" in argv:
+            print(json.dumps(no_standing("absent" if isinstance(error, NoRun) else "unknown", str(error)), indent=2))
+        raise
+    print(json.dumps(standing, indent=2) if arguments.json else _readable(standing))
+    return Exit.BAD_INPUT if standing["state"] == "refused" else Exit.FINISHED
+
+
+def _readable(run: Standing) -> str:
+    on_gpus = f", {duration(run['gpu_seconds'])} of GPU time" if run["gpu_seconds"] else ""
     lines = {
-        "State": status.state + (f" on {status.host}" if status.host else ""),
-        "Cause": status.cause,
-        "Step": f"{status.step} of {status.max_train_steps}" if status.max_train_steps else str(status.step),
-        "Checkpoints": ", ".join(map(str, status.checkpoints)) or "none",
-        "Damaged": "; ".join(status.damaged),
+        "State": run["state"] + (f" on {run['host']}" if run["host"] else ""),
+        "Cause": run["cause"],
+        "Refused": run["refusal"] != run["cause"] and run["refusal"],
+        "Step": f"{run['step']} of {run['max_train_steps']}" if run["max_train_steps"] else str(run["step"]),
+        "Checkpoints": ", ".join(map(str, run["checkpoints"])) or "none",
+        "Damaged": "; ".join(run["damaged"]),
+        "Recommended": run["recommended_step"] and f"step {run['recommended_step']}",
+        "Scores": ", ".join(f"{name.replace('_', ' ')} {score:.3f}" for name, score in run["scores"].items()),
+        "Time": run["started_at"] and f"{duration(run['seconds'])} since {run['started_at']}{on_gpus}",
     }
-    print("\n".join(f"{label + ':':<13}{text}" for label, text in lines.items() if text))
-    return 0
+    return "\n".join(f"{label + ':':<13}{text}" for label, text in lines.items() if text)

@@ -1,25 +1,26 @@
 """How a run stands, as seen from outside."""
 
-import json
-import time
-from contextlib import suppress
-from typing import NamedTuple
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
 
 from ..base.errors import BadInput
 from ..base.storage.store import Store
 from .catalog import find_checkpoints
+from .liveness import is_alive
 from .manifest import Damaged
-from .output import METRICS
-from .record import Holder, State, read_record
+from .pulse import last_logged_step, read_pulse
+from .record import Record, State, read_record
+from .refusal import read_refusal
 
-CLOCK_SKEW = 30.0
-LAST_ROWS = 16 << 10
+
+class NoRun(BadInput):
+    """No job has left anything in the output."""
 
 
 class Status(NamedTuple):
-    """These names are the keys of `status --json`."""
+    """These names are keys of `status --json`."""
 
-    state: State
+    state: State | Literal["refused", "absent", "unknown", "waiting"]
     step: int
     """The last one taken while the run is running, and otherwise the one from which it would go on."""
     checkpoints: list[int]
@@ -27,10 +28,30 @@ class Status(NamedTuple):
     cause: str | None
     host: str | None
     damaged: list[str]
+    refusal: str | None = None
+    """Why the last job that came for this output was turned away, whatever an earlier one left there."""
+    started_at: str | None = None
+    updated_at: str | None = None
+    seconds: float | None = None
+    gpu_seconds: float | None = None
 
 
 def read_status(store: Store) -> Status:
     record = read_record(store)
+    refusal = read_refusal(store, record)
+    cause = refusal.cause if refusal else None
+    complete, damaged = _checkpoints(store)
+    status = Status("stopped", max(complete, default=0), complete, None, None, None, damaged, cause)
+    if record:
+        return _with_record(status, store, record)
+    if complete or damaged:
+        return status
+    if refusal:
+        return status._replace(state="refused", cause=refusal.cause, updated_at=_moment(refusal.refused_at))
+    raise NoRun(f"There is no run in {store.url()}. Name the --output_dir that `train` was given.")
+
+
+def _checkpoints(store: Store) -> tuple[list[int], list[str]]:
     complete, damaged = [], []
     for step, saved in reversed(find_checkpoints(store).items()):
         try:
@@ -39,29 +60,29 @@ def read_status(store: Store) -> Status:
                 complete.append(step)
         except Damaged as error:
             damaged.append(str(error))
-    step = max(complete, default=0)
-    if record is None:
-        if not complete and not damaged:
-            raise BadInput(f"There is no run in {store.url()}. Name the --output_dir that `train` was given.")
-        return Status("stopped", step, complete, None, None, None, damaged)
-
-    state, cause, host = record.state, record.cause, None
-    if state == "finished":
-        step = record.step
-    elif record.holder and _is_alive(record.holder):
-        step, host = max(step, _last_logged_step(store)), record.holder.host
-    elif state == "running":
-        state, cause = "stopped", "The job was killed, or has lost its way to the output."
-    return Status(state, step, complete, record.settings.get("max_train_steps"), cause, host, damaged)
+    return complete, damaged
 
 
-def _is_alive(holder: Holder) -> bool:
-    return not holder.is_known_dead() and time.time() < holder.renewed_at + holder.seconds + CLOCK_SKEW
+def _with_record(status: Status, store: Store, record: Record) -> Status:
+    pulse = read_pulse(store)
+    status = status._replace(
+        state=record.state, cause=record.cause, max_train_steps=record.settings.get("max_train_steps")
+    )
+    if record.state == "finished":
+        status = status._replace(step=record.step)
+    elif record.holder and is_alive(record.holder):
+        status = status._replace(step=max(status.step, pulse.step, last_logged_step(store)), host=record.holder.host)
+    elif record.state == "running":
+        status = status._replace(state="stopped", cause="The job was killed, or has lost its way to the output.")
+    if not pulse.shifts:
+        return status
+    return status._replace(
+        started_at=_moment(pulse.shifts[0].started_at),
+        updated_at=_moment(pulse.shifts[-1].started_at + pulse.shifts[-1].seconds),
+        seconds=round(sum(shift.seconds for shift in pulse.shifts), 1),
+        gpu_seconds=round(sum(shift.seconds * shift.gpus for shift in pulse.shifts), 1),
+    )
 
 
-def _last_logged_step(store: Store) -> int:
-    if entry := store.list(METRICS).get(METRICS):
-        for line in reversed(store.read(METRICS, max(0, entry.size - LAST_ROWS)).splitlines()):
-            with suppress(ValueError, TypeError, KeyError):  # the last row may be half written
-                return int(json.loads(line)["step"])
-    return 0
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -20,6 +20,7 @@ from ..models.pushing import push
 from ..plan.summary import headline
 from ..report.reporter import Reporter
 from ..state.output import Output
+from ..state.pulse import pulsing
 from . import export
 from .batches import Batches
 from .checkpoints import Checkpoints
@@ -50,7 +51,12 @@ def run(job: Job, runtime: Runtime) -> None:
     """Returns when the export is safely stored."""
     runtime.begin_run(job)
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
-    with gpu_budget(job, runtime.world.device), closing(Output(job)) as output:
+    gpus = job.world_size if runtime.world.device.type == "cuda" else 0
+    with (
+        gpu_budget(job, runtime.world.device),
+        closing(Output(job)) as output,
+        pulsing(output, gpus) if runtime.world.is_leader else nullcontext(),
+    ):
         _run(job, runtime, output)
 
 
