@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 from trainer.config.documents import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from trainer.config.fields import GROUPS, SETTINGS, Setting
-from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS, Ignored, Refused, Renamed
+from trainer.config.foreign.fates import Combined, Fate, Ignored, Refused, Renamed
+from trainer.config.foreign.kohya.names import KOHYA
+from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS
 from trainer.config.text import MIB
 
 _INTRODUCTION = f"""\
@@ -33,10 +35,14 @@ dreamfleet plan --config examples/flux-lora.yaml --max_train_steps 800
   for a Service, such as `DREAMFLEET_SERVICE_HOST`, are let through.
 - A relative path that a file gives for an input is tried in the working folder, then beside that file. Outputs are
   always relative to the working folder.
+- `${{SCRATCH}}` or `$SCRATCH` in a path is replaced by that variable, and refused if it is unset or named like a
+  credential. Prompts and other text are never expanded.
+- A count such as `1.000` is refused as ambiguous. A setting that has no effect beside the others is named in a warning.
 - Credentials are never settings. They come from the standard AWS, Hugging Face and W&B variables and files.
 - A config file may have up to {MAX_BYTES // MIB} MiB and {MAX_DEPTH} levels of nesting, and YAML up to
   {MAX_VALUES:,} values once its aliases are expanded.
-- `--config_file` and `--deepspeed_config_file` read accelerate's and DeepSpeed's files: see [migrating](migrating.md).
+- `--config_file`, `--dataset_config` and `--deepspeed_config_file` read accelerate's, kohya's and DeepSpeed's files:
+  see [migrating](migrating.md).
 """
 
 
@@ -46,21 +52,27 @@ def render() -> str:
         rows = [(f"`{setting.name}`", _values(setting), setting.help) for setting in settings]
         sections.append(f"## {heading}\n\n{_table(('Setting', 'Value', 'Meaning'), rows)}")
     fates = DIFFUSERS | ACCELERATE | {f"{prefix}*": fate for prefix, fate in BY_PREFIX.items()}
+    sections += _fates("Other tools' flags", "diffusers' DreamBooth scripts or of `accelerate launch`", fates)
+    sections += _fates("kohya's flags", "kohya's training scripts", KOHYA)
+    return "\n".join(sections)
+
+
+def _fates(title: str, tools: str, fates: dict[str, Fate]) -> list[str]:
     flags = {f"`--{name}`": fate for name, fate in sorted(fates.items()) if name not in SETTINGS}
-    renamed = [(flag, _target(fate)) for flag, fate in flags.items() if isinstance(fate, Renamed)]
-    sections.append(
-        "## Other tools' flags\n\nA flag of diffusers' DreamBooth scripts or of `accelerate launch` that is not a "
-        f"setting above is in one of these lists.\n\n### Translated\n\n{_table(('Flag', 'Becomes'), renamed)}"
-    )
+    renamed = [(flag, _target(fate)) for flag, fate in flags.items() if isinstance(fate, Renamed | Combined)]
+    sections = [
+        f"## {title}\n\nA flag of {tools} that is not listed above is in one of these lists.\n\n"
+        f"### Translated\n\n{_table(('Flag', 'Becomes'), renamed)}"
+    ]
     for kind, heading in ((Ignored, "Ignored, with a notice"), (Refused, "Refused")):
         by_reason: dict[str, list[str]] = {}
         for flag, fate in flags.items():
-            if not isinstance(fate, Renamed) and isinstance(fate, kind):
+            if isinstance(fate, Ignored | Refused) and isinstance(fate, kind):
                 unless = f" (unless {' or '.join(fate.unless)})" if isinstance(fate, Refused) and fate.unless else ""
                 by_reason.setdefault(fate.why, []).append(flag + unless)
         reasons = [(", ".join(names), why) for why, names in by_reason.items()]
         sections.append(f"### {heading}\n\n{_table(('Flags', 'Why'), reasons)}")
-    return "\n".join(sections)
+    return sections
 
 
 def _values(setting: Setting) -> str:
@@ -68,7 +80,9 @@ def _values(setting: Setting) -> str:
     return ", ".join(words.get(option, f"`{option}`") for option in setting.placeholder.split("|"))
 
 
-def _target(fate: Renamed) -> str:
+def _target(fate: Renamed | Combined) -> str:
+    if isinstance(fate, Combined):
+        return fate.into
     words = ", ".join(f"`{theirs}` is `{ours}`" for theirs, ours in fate.words)
     return f"`--{fate.to} {fate.value}`" if fate.switch else f"`--{fate.to}`{f': {words}' if words else ''}"
 

@@ -10,7 +10,8 @@ import pytest
 from trainer.base.errors import BadInput
 from trainer.config.fields import SETTINGS
 from trainer.config.foreign.configs import FILES
-from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS, Renamed, fate_of
+from trainer.config.foreign.fates import Renamed
+from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS, fate_of
 
 words = str.split
 
@@ -30,7 +31,7 @@ train_text_encoder upcast_before_saving use_8bit_adam use_aspect_ratio_buckets v
 validation_steps= variant= weighting_scheme= with_prior_preservation concepts_list= config_file= cpu
 deepspeed_config_file= deepspeed_hostfile= dynamo_backend= gpu_ids= gradient_clipping= machine_rank= main_process_ip=
 main_process_port= mpirun_hostfile= num_machines= num_processes= offload_optimizer_device= offload_param_device=
-zero_stage=
+zero_stage= pretrained_vae_name_or_path= save_steps=
 """)
 IGNORED = words("""
 cache_dir= cache_latents dataloader_num_workers= enable_xformers_memory_efficient_attention fsdp_text_encoder
@@ -39,10 +40,12 @@ set_grads_to_none skip_final_inference skip_save_text_encoder use_auth_token val
 deepspeed_multinode_launcher= downcast_bf16 dynamo_mode= dynamo_use_dynamic dynamo_use_fullgraph
 dynamo_use_regional_compilation enable_cpu_affinity log_dir= main_training_function= module monitor_interval=
 multi_gpu no_python no_tpu_cluster num_cpu_threads_per_process= quiet rdzv_backend= rdzv_conf= role= same_network tee=
-use_deepspeed zero3_init_flag= zero3_save_16bit_model=
+use_deepspeed zero3_init_flag= zero3_save_16bit_model= do_fp8_training validation_model_path=
+validation_num_inference_steps= pretrained_text_encoder_4_name_or_path= pretrained_tokenizer_4_name_or_path=
 """)
 REFUSED = words("""
-bnb_quantization_config_path= class_labels_conditioning= do_edm_style_training do_fp8_training
+bnb_quantization_config_path= class_labels_conditioning= do_edm_style_training cond_image_column=
+vae_encode_mode= validation_image=
 enable_npu_flash_attention final_validation_prompt= hub_token= lora_blocks= text_encoder_out_layers=
 text_encoder_use_attention_mask tokenizer_max_length= tokenizer_name= use_dora validation_images= aws_access_key_id=
 aws_secret_access_key= deepspeed_exclusion_filter= deepspeed_inclusion_filter= deepspeed_moe_layer_cls_names= env=

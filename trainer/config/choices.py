@@ -1,6 +1,7 @@
 """Values that a user chose, each with where it was chosen, so that an error can point there."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from ..base.errors import BadInput
 from .fields import SETTINGS
 from .flags import BOOLEANS
 from .groups.data import SubjectSettings
+from .paths import expand_variables
 from .settings import Settings
 from .spelling import suggest
+from .text import require_whole_characters
 
 
 class Choice(NamedTuple):
@@ -37,7 +40,8 @@ class Choice(NamedTuple):
         """The value as a path: in the working folder if it is there, or else beside the file that names it."""
         if not isinstance(self.value, str) or not self.value or "\0" in self.value:
             raise BadInput(f"{self.origin} should be a path.")
-        path = os.path.expanduser(self.value)  # noqa: PTH111 (Path would spoil an s3:// URL)
+        path = expand_variables(self.value, self.origin)
+        path = os.path.expanduser(path)  # noqa: PTH111 (Path would spoil an s3:// URL)
         if self.folder and not os.access(path, os.F_OK) and os.access(self.folder / path, os.F_OK):
             return str(self.folder / path)
         return path
@@ -50,7 +54,7 @@ Choices = dict[str, Choice]
 
 # Each of these answers one question in several ways, so a higher source's answer replaces all of a lower one's.
 _ALTERNATIVES = (
-    {"instance_data_dir", "subjects", "dataset_name"},
+    {"instance_data_dir", "subjects", "dataset_name", "train_data_dir"},
     {"max_train_steps", "num_train_epochs"},
     {"validation_steps", "validation_epochs"},
     {"gradient_accumulation_steps", "global_batch_size"},
@@ -82,6 +86,8 @@ def agree(name: str, first: Choice, second: Choice) -> bool:
 
 
 def validate(choices: Mapping[str, Choice]) -> Settings:
+    for name, choice in choices.items():
+        _refuse_misreading(choice.value, choice.origin, is_count=int in SETTINGS[name].kinds)
     values = {name: SETTINGS[name].convert(choice.value) for name, choice in choices.items()}
     try:
         return Settings.model_validate({name: value for name, value in values.items() if value is not None})
@@ -89,6 +95,19 @@ def validate(choices: Mapping[str, Choice]) -> Settings:
         # A union reports once for each of its members, and the first says enough.
         problems = {detail["loc"][:1]: _explain(detail, choices) for detail in reversed(error.errors())}
         raise BadInput("\n".join(sorted(problems.values()))) from None
+
+
+def _refuse_misreading(value: Any, origin: str, *, is_count: bool) -> None:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            _refuse_misreading(inner, f"{origin}, {key}", is_count=key == "repeats")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _refuse_misreading(item, origin, is_count=is_count)
+    elif isinstance(value, str):
+        require_whole_characters(value, origin)
+        if is_count and (match := re.fullmatch(r"([1-9]\d{0,2})\.000", value.strip())):
+            raise BadInput(f"{origin} is {value}, which is ambiguous. Write {match[1]}000 or {match[1]}.")
 
 
 def _explain(detail: ErrorDetails, choices: Mapping[str, Choice]) -> str:

@@ -1,6 +1,7 @@
-"""YAML and JSON files as plain data. PyYAML only parses: its loader would guess types, and keep one of two values."""
+"""YAML, JSON and TOML as plain data. PyYAML only parses: its loader would guess types, and keep one of two values."""
 
 import re
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import hjson
 import yaml
 
 from ..base.errors import BadInput
-from .text import MIB, read_text
+from .text import MIB, read_text, require_whole_characters
 
 MAX_BYTES = MIB
 MAX_DEPTH = 20
@@ -35,26 +36,37 @@ def read_json(path: Path) -> Any:
             raise BadInput(f"{path}: {twice[0]} is set a second time, to another value. Keep one.")
         return mapping
 
-    def as_text(value: Any, depth: int = 0) -> Any:
-        if depth > MAX_DEPTH:
-            raise _too_deep(str(path))
-        if isinstance(value, dict):
-            return {key: as_text(inner, depth + 1) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [as_text(inner, depth + 1) for inner in value]
-        return None if value is None else str(value).strip()
-
     text = _read(path)
     if re.search(r"[“”]\s*:", text):
         raise BadInput(f"{path} has curly quotes. Use straight ones.")
     try:
-        return as_text(hjson.loads(text, object_pairs_hook=once))
+        return _as_text(hjson.loads(text, object_pairs_hook=once), path)
     except hjson.HjsonDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno} is not JSON: {error.msg}.") from None
     except (ValueError, OverflowError, IndexError):  # a number without end, or a comment without one
         raise BadInput(f"{path} is not JSON.") from None
     except RecursionError:
         raise _too_deep(str(path)) from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return _as_text(tomllib.loads(_read(path).replace("\xa0", " "), parse_float=str), path)
+    except ValueError as error:
+        hint = "Text goes in straight quotes, and a path with backslashes in 'single' ones."
+        raise BadInput(f"{path} is not TOML: {error}. {hint}") from None
+    except RecursionError:
+        raise _too_deep(str(path)) from None
+
+
+def _as_text(value: Any, path: Path, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise _too_deep(str(path))
+    if isinstance(value, dict):
+        return {key: _as_text(inner, path, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_as_text(inner, path, depth + 1) for inner in value]
+    return None if value is None else str(value).strip()
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -122,7 +134,8 @@ class _Tree:
         if node.tag.endswith(":null"):
             return None
         # Escapes in JSON spell an emoji as two halves, which YAML leaves apart.
-        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        require_whole_characters(text, f"{self.origin}, line {node.start_mark.line + 1}")
         if not getattr(node, "style", None) and re.fullmatch(r"“[^“”]*”|‘[^‘’]*’", text):
             raise self._error(node, f"{text} is in curly quotes, which would become part of it. Use straight ones.")
         return text.strip()

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from ..base.errors import BadInput
 from .fields import GROUPS, Setting
 from .spelling import canonical, suggest
+from .text import require_whole_characters
 
 _FLAG = re.compile(r"--(?P<name>\w[\w-]*)(?:=(?P<value>.*))?", re.DOTALL)
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -74,6 +75,8 @@ class Parser(argparse.ArgumentParser):
                 value = rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true"
             elif value is None and action.nargs is None and rest and not _FLAG.fullmatch(rest[0]):
                 value = rest.pop(0)  # argparse would take -1e-3 for a flag
+            if value and "prompt" in name:
+                require_whole_characters(value, flags[name])
             yield flags[name] if value is None else f"{flags[name]}={value}"
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,12 @@ from .documents import parse_yaml, read_mapping, read_yaml
 from .fields import SETTINGS
 from .flags import Parser, add_settings
 from .foreign.configs import FILES, with_foreign_configs
+from .foreign.kohya.combining import combine
+from .foreign.kohya.defaults import recognise, with_kohya_defaults
+from .foreign.kohya.files import take_config, with_dataset_config
 from .foreign.names import fate_of
 from .foreign.translation import add_foreign_flags, from_script, translate
+from .paths import expand_variables
 from .settings import Settings
 from .spelling import canonical, suggest
 
@@ -24,10 +29,11 @@ _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|
 _SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://.*")
 _READ = re.compile(r".*_(data_dir|name_or_path)|hostfile|dataset_name|base_pipeline")
 _WRITTEN = re.compile(r"(output|work)_dir|outcome_file")
+_MAY_BE_PATH = re.compile(r"(dino|clip)_model|logging_dir|resume_from_checkpoint")
 _EPILOG = """\
 Each setting is also a key in the --config file and a variable such as DREAMFLEET_LEARNING_RATE. Flags beat variables,
 which beat the file. --a-b equals --a_b, and --no_NAME turns a switch off. The other flags of diffusers' DreamBooth
-scripts and of `accelerate launch` are translated, ignored with a notice, or refused with what to use instead."""
+scripts, kohya's scripts and `accelerate launch` are translated, ignored with a notice, or refused with the reason."""
 
 
 def load_settings(
@@ -45,11 +51,16 @@ def parse(
 ) -> tuple[Settings, argparse.Namespace]:
     """The settings, and the arguments that the command has declared on `parser`. Any source beats `defaults`."""
     flags, arguments = read_flags(argv, parser)
-    choices = overlay(translate(_from_variables(environ)), translate(flags))
-    if config := choices.pop("config", None):
-        choices = overlay(translate(_from_file(Path(config.path()))), choices)
+    sources = [_from_variables(environ), flags]
+    if config := _take("config", sources):
+        sources.insert(0, _from_file(Path(config.path())))
+    if toml := take_config(sources):
+        sources.insert(0, toml)
+    script = recognise(_take("script", sources), sources, has_config=bool(toml))
+    choices = combine(with_dataset_config(reduce(overlay, map(translate, sources))), script)
+    choices = with_kohya_defaults(with_foreign_configs(choices), script)
     lowest = {name: Choice(value, f"--{name}") for name, value in (defaults or {}).items()}
-    choices = overlay(lowest, with_foreign_configs(choices))
+    choices = overlay(lowest, choices)
     return validate({name: _locate(name, choice) for name, choice in choices.items()}), arguments
 
 
@@ -64,7 +75,8 @@ def read_flags(argv: Sequence[str], command: argparse.ArgumentParser) -> tuple[C
     )
     own = {action.dest for action in command._actions}
     for name, text in {"config": "A YAML file of settings.", **FILES}.items():
-        parser.add_argument(f"--{name}", metavar="FILE", default=argparse.SUPPRESS, help=text)
+        action = "append" if name == "config_file" else "store"  # one for accelerate, and one for kohya's script
+        parser.add_argument(f"--{name}", action=action, metavar="FILE", default=argparse.SUPPRESS, help=text)
     add_settings(parser)
     add_foreign_flags(parser, argv)
     arguments, rest = parser.parse_known_args(argv)
@@ -82,6 +94,12 @@ def read_flags(argv: Sequence[str], command: argparse.ArgumentParser) -> tuple[C
         )
         raise BadInput(f"{rest[0].partition('=')[0]!r} is neither a flag nor a flag's value. {hint}")
     return script | flags, arguments
+
+
+def _take(name: str, sources: list[Choices]) -> Choice | None:
+    """Remove a choice from all sources, and return the highest one's."""
+    found = [source.pop(name) for source in sources if name in source]
+    return found[-1] if found else None
 
 
 def _is_known(name: str) -> bool:
@@ -103,6 +121,8 @@ def _from_variables(environ: Mapping[str, str]) -> Choices:
 
 
 def _from_file(path: Path) -> Choices:
+    if path.suffix.lower() == ".toml":
+        raise BadInput(f"--config takes YAML. Give kohya's {path} with --config_file, or with --dataset_config.")
     document = read_mapping(path)
     if "distributed_type" in document or "compute_environment" in document:
         raise BadInput(f"{path} is an accelerate config. Give it with --config_file, not --config.")
@@ -123,6 +143,8 @@ def _locate(name: str, choice: Choice) -> Choice:
         return choice._replace(value=[entry for item in items for entry in _entries(choice._replace(value=item))])
     if not isinstance(choice.value, str) or not choice.value:
         return choice
+    if _MAY_BE_PATH.fullmatch(name):
+        return choice._replace(value=expand_variables(choice.value, choice.origin))
     if _WRITTEN.fullmatch(name):
         return choice._replace(value=choice._replace(folder=None).path())
     return choice._replace(value=choice.path()) if _READ.fullmatch(name) else choice

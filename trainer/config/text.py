@@ -35,3 +35,12 @@ def read_text(path: Path, limit: int) -> str:
     if not encoding.lower().startswith(("ascii", "utf")):  # a few words can look like another language
         log.warning("%s was read as %s, beginning %r. If that is wrong, save it as UTF-8.", path, encoding, text[:60])
     return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def require_whole_characters(text: str, origin: str) -> None:
+    """Python keeps a stray byte of an argument, or half an emoji, as a surrogate, which no tokenizer or file takes."""
+    if match := re.search(r"[\ud800-\udfff]", text):
+        raise BadInput(
+            f"{origin} has half an emoji or a byte that is not UTF-8, after {text[: match.start()][-30:]!r}. "
+            "Type that character again, or save the script that holds it as UTF-8."
+        )

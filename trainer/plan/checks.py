@@ -7,6 +7,7 @@ from ..config import Settings
 from ..families import SPECS
 from ..models import Model
 from .hardware import Hardware
+from .unused import unused_settings
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,31 @@ def check_settings(settings: Settings, model: Model, hardware: Hardware) -> None
         raise BadInput("Prodigy finds one rate for all that it trains. Leave out --text_encoder_lr.")
     if settings.optimizer == "prodigy" and settings.learning_rate <= 0.1:
         log.warning("Prodigy multiplies the rate that it finds by --learning_rate, which should be near 1.")
+    _warn_of_typos(settings)
+    for condition, names in unused_settings(settings, model).items():
+        flags = " and ".join(f"--{name}" for name in names)
+        log.warning("%s %s no effect %s.", flags, "have" if names[1:] else "has", condition)
     if settings.lr_warmup_steps and settings.lr_scheduler == "constant":
         log.warning("The constant schedule ignores --lr_warmup_steps. For a warm-up, choose constant_with_warmup.")
     elif settings.lr_warmup_steps >= settings.max_train_steps and not settings.num_train_epochs:
         log.warning("--lr_warmup_steps outlasts the run, so the rate never reaches --learning_rate.")
+
+
+def _warn_of_typos(settings: Settings) -> None:
+    for name in ("learning_rate", "text_encoder_lr"):
+        rate = getattr(settings, name) or 0
+        if settings.optimizer == "prodigy":
+            if rate > 10:
+                log.warning("--%s %g is very high. Did you mean 1, which suits Prodigy?", name, rate)
+        elif rate >= 0.1:
+            digits, exponent = f"{rate:e}".split("e")
+            meant = f"{float(digits):g}e-{int(exponent)}" if rate >= 100 else "1e-4, or --optimizer prodigy"
+            log.warning("--%s %g is so high that training will diverge. Did you mean %s?", name, rate, meant)
+    if settings.method == "lora" and settings.rank > 1024:
+        log.warning(
+            "--rank %d is far above the usual 4 to 128. Has it too many digits, or was it meant for --max_train_steps?",
+            settings.rank,
+        )
 
 
 def check_objective(settings: Settings, family: str) -> None:

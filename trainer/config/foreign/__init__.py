@@ -1,1 +1,1 @@
-"""Commands and configs that were written for diffusers' scripts, `accelerate launch` and DeepSpeed."""
+"""Commands and configs that were written for diffusers' and kohya's scripts, `accelerate launch` and DeepSpeed."""

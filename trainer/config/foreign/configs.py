@@ -11,7 +11,7 @@ from .deepspeed import read_deepspeed
 log = logging.getLogger(__name__)
 
 FILES = {
-    "config_file": "An accelerate config. Flags, variables and --config beat it.",
+    "config_file": "An accelerate config, or a TOML config of kohya's scripts. Flags, variables and --config beat it.",
     "deepspeed_config_file": "A DeepSpeed config. Flags, variables and --config beat it, and fill its auto values.",
 }
 _BATCH = ("train_batch_size", "gradient_accumulation_steps")

@@ -1,45 +1,16 @@
 """What becomes of each flag of diffusers' scripts and `accelerate launch` that is not itself a setting."""
 
-from dataclasses import dataclass
-from typing import Any
-
-
-@dataclass(frozen=True)
-class Renamed:
-    to: str
-    value: Any = None
-    """What a switch sets `to` to. Other flags pass their own value on."""
-    words: tuple[tuple[str, str], ...] = ()
-    """The only values taken, each with ours, if the two flags differ in that too."""
-
-    @property
-    def switch(self) -> bool:
-        return self.value is not None
-
-
-@dataclass(frozen=True)
-class Ignored:
-    why: str
-    switch: bool = False
-
-
-@dataclass(frozen=True)
-class Refused:
-    why: str
-    switch: bool = False
-    unless: tuple[str, ...] = ()
-    """Values that ask for what happens anyway."""
-
-
-Fate = Renamed | Ignored | Refused
+from .fates import CACHED, SECRET, Fate, Ignored, Refused, Renamed
+from .kohya.names import KOHYA
 
 FSDP = "FSDP is not supported, and ZeRO does the same"
-_CACHED = "latents and text embeddings are always cached, and the frozen encoders then leave the GPU"
 _FP8 = "fp8 is only for a LoRA's frozen base. Use --fp8_matmul for speed, or --fp8_base to save memory"
 _DEEPFLOYD = "it is for DeepFloyd IF, which is not supported. Leave it out"
+_EDITING = "it is for training on pairs of pictures, and only text-to-image training is supported"
+_FOURTH = "no supported model has a fourth text encoder"
+_OWN_PREVIEWS = "previews are drawn by the model that is being trained, in --num_inference_steps steps"
 _TPU = "TPUs are not supported. Run on NVIDIA GPUs"
 _SHARDS = "only data parallelism is supported. --zero_stage 3 shards a model that is too large for one GPU"
-_SECRET = "credentials are never settings, because settings are logged and stored"
 _RENDEZVOUS = "the nodes always meet at --main_process_ip and --main_process_port"
 _WORKER = "dreamfleet starts its own workers"
 _LOGS = "all output goes to the standard streams"
@@ -49,30 +20,40 @@ _FILTER = "list the nodes to use in --hostfile, and the GPUs in --gpu_ids"
 
 DIFFUSERS: dict[str, Fate] = {
     "concepts_list": Renamed("subjects"),
+    "pretrained_vae_name_or_path": Renamed("pretrained_vae_model_name_or_path"),
+    "save_steps": Renamed("checkpointing_steps"),
     "upcast_before_saving": Renamed("export_dtype", "fp32"),
     "cache_dir": Ignored("downloads go to HF_HOME, and caches to --work_dir"),
-    "cache_latents": Ignored(_CACHED, switch=True),
+    "cache_latents": Ignored(CACHED, switch=True),
     "dataloader_num_workers": Ignored("photos are read once, before training"),
+    "do_fp8_training": Ignored(
+        "the base is stored in fp8 when memory demands. For fp8 products, on Ada and later, add --fp8_matmul",
+        switch=True,
+    ),
     "enable_xformers_memory_efficient_attention": Ignored("PyTorch's own fused attention is always used", switch=True),
-    "fsdp_text_encoder": Ignored(_CACHED, switch=True),
+    "fsdp_text_encoder": Ignored(CACHED, switch=True),
     "local_rank": Ignored(_WORKER),
-    "offload": Ignored(_CACHED, switch=True),
+    "offload": Ignored(CACHED, switch=True),
     "output_kohya_format": Ignored("every LoRA is also written in kohya's format", switch=True),
-    "pre_compute_text_embeddings": Ignored(_CACHED, switch=True),
+    "pre_compute_text_embeddings": Ignored(CACHED, switch=True),
+    "pretrained_text_encoder_4_name_or_path": Ignored(_FOURTH),
+    "pretrained_tokenizer_4_name_or_path": Ignored(_FOURTH),
     "prior_generation_precision": Ignored("class images are generated at the precision of training"),
-    "remote_text_encoder": Ignored(_CACHED, switch=True),
+    "remote_text_encoder": Ignored(CACHED, switch=True),
     "set_grads_to_none": Ignored("gradients' memory is managed for you", switch=True),
     "skip_final_inference": Ignored("previews, if any, always include the last step", switch=True),
     "skip_save_text_encoder": Ignored("a full fine-tune is always exported as a whole pipeline", switch=True),
     "use_auth_token": Ignored("HF_TOKEN or the token from `hf auth login` is always used", switch=True),
+    "validation_model_path": Ignored(_OWN_PREVIEWS),
+    "validation_num_inference_steps": Ignored(_OWN_PREVIEWS),
     "validation_scheduler": Ignored("previews use the model's own scheduler"),
     "bnb_quantization_config_path": Refused("bitsandbytes is not supported. --fp8_base halves a LoRA's base"),
     "class_labels_conditioning": Refused(_DEEPFLOYD),
+    "cond_image_column": Refused(_EDITING),
     "do_edm_style_training": Refused("EDM is not supported. Leave it out, and use a standard model", switch=True),
-    "do_fp8_training": Refused(_FP8, switch=True),
     "enable_npu_flash_attention": Refused("NPUs are not supported. Leave it out, and run on NVIDIA GPUs", switch=True),
     "final_validation_prompt": Refused("use --validation_prompt, which is also previewed after the last step"),
-    "hub_token": Refused(f"{_SECRET}. Set HF_TOKEN, or run `hf auth login`"),
+    "hub_token": Refused(f"{SECRET}. Set HF_TOKEN, or run `hf auth login`"),
     "lora_blocks": Refused("name the layers in full, as in --lora_layers transformer_blocks.12.attn.to_q"),
     "text_encoder_out_layers": Refused(
         "the stock pipeline reads fixed layers, so training on others would not match it. Leave it out",
@@ -84,6 +65,8 @@ DIFFUSERS: dict[str, Fate] = {
     ),
     "tokenizer_name": Refused("the export must hold its own tokenizer. Put yours in the model's tokenizer/ folder"),
     "use_dora": Refused("DoRA is not supported. Leave it out to train a plain LoRA", switch=True),
+    "vae_encode_mode": Refused(_EDITING),
+    "validation_image": Refused(_EDITING),
     "validation_images": Refused(_DEEPFLOYD),
 }
 
@@ -117,8 +100,8 @@ ACCELERATE: dict[str, Fate] = {
     "use_deepspeed": Ignored("DeepSpeed is used whenever --zero_stage is above 0", switch=True),
     "zero3_init_flag": Ignored("weights always stream straight into their shards"),
     "zero3_save_16bit_model": Ignored("whole weights are always exported, at --export_dtype"),
-    "aws_access_key_id": Refused(f"{_SECRET}. Set AWS_ACCESS_KEY_ID"),
-    "aws_secret_access_key": Refused(f"{_SECRET}. Set AWS_SECRET_ACCESS_KEY"),
+    "aws_access_key_id": Refused(f"{SECRET}. Set AWS_ACCESS_KEY_ID"),
+    "aws_secret_access_key": Refused(f"{SECRET}. Set AWS_SECRET_ACCESS_KEY"),
     "deepspeed_exclusion_filter": Refused(_FILTER),
     "deepspeed_inclusion_filter": Refused(_FILTER),
     "deepspeed_moe_layer_cls_names": Refused("no supported model is a mixture of experts. Leave it out"),
@@ -147,4 +130,4 @@ SHORT = {"module": "-m", "quiet": "-q", "tee": "-t"}
 
 def fate_of(name: str) -> Fate | None:
     by_prefix = (fate for prefix, fate in BY_PREFIX.items() if name.startswith(prefix))
-    return DIFFUSERS.get(name) or ACCELERATE.get(name) or next(by_prefix, None)
+    return DIFFUSERS.get(name) or ACCELERATE.get(name) or KOHYA.get(name) or next(by_prefix, None)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +12,9 @@ from ..choices import Choice, Choices, choose
 from ..fields import SETTINGS
 from ..flags import Parser, Switch
 from ..spelling import canonical
-from .names import ACCELERATE, DIFFUSERS, FSDP, SHORT, Fate, Ignored, Refused, Renamed, fate_of
+from .fates import Combined, Fate, Ignored, Refused, Renamed
+from .kohya.names import LISTS, script_of
+from .names import ACCELERATE, DIFFUSERS, FSDP, SHORT, fate_of
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +27,23 @@ def add_foreign_flags(parser: Parser, argv: Sequence[str]) -> None:
     for name in dict.fromkeys([*DIFFUSERS, *ACCELERATE, *typed]):
         if (fate := fate_of(name)) and name not in SETTINGS and not parser.has(name):
             flags = [f"--{name}", *([SHORT[name]] if name in SHORT else [])]
-            shape: dict[str, Any] = (
-                {"action": Switch} if fate.switch else {"nargs": "*"} if isinstance(fate, Refused) else {}
-            )
+            several = isinstance(fate, Refused) or name in LISTS
+            shape: dict[str, Any] = {"action": Switch} if fate.switch else {"nargs": "*"} if several else {}
             parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
+    if any(word.endswith(".py") and script_of(word) for word in argv):  # kohya gives these another shape
+        parser.add_argument("--text_encoder_lr", nargs="+", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        for name in ("zero3_init_flag", "zero3_save_16bit_model"):
+            parser.add_argument(f"--{name}", action=Switch, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def from_script(script: str) -> Choices:
-    """diffusers has one script for each method, so a command may say that it trains a LoRA in no other way."""
-    method = "lora" if "lora" in PurePath(script).name.lower() else None
-    log.info("%s is not run: dreamfleet does its work%s.", script, ", and trains a LoRA" if method else "")
-    return {"method": Choice(method, script)} if method else {}
+    """There is one script for each method, so a command may say that it trains a LoRA in no other way."""
+    name = PurePath(script).name.lower()
+    if re.search("textual_inversion|control_?net", name):
+        raise BadInput(f"{script} is refused: only LoRAs and full fine-tunes are trained, no embedding or ControlNet.")
+    is_lora = "lora" in name or name.endswith("train_network.py")
+    log.info("%s is not run: dreamfleet does its work%s.", script, ", and trains a LoRA" if is_lora else "")
+    return {"script": Choice(script, script)} | ({"method": Choice("lora", script)} if is_lora else {})
 
 
 def translate(given: Choices) -> Choices:
@@ -47,10 +56,13 @@ def translate(given: Choices) -> Choices:
         if fate is None or (fate.switch and not choice.is_on):
             continue
         if isinstance(fate, Renamed):
-            choose(ours, fate.to, _renamed(fate, choice))
+            if not _is_among(choice, fate.unless):
+                choose(ours, fate.to, _renamed(fate, choice))
+        elif isinstance(fate, Combined):
+            ours[name] = choice
         elif isinstance(fate, Ignored):
             ignored.setdefault(fate.why, []).append(choice.origin)
-        elif choice.word not in fate.unless:
+        elif not _is_among(choice, fate.unless):
             why = f"{FSDP}. Remove what concerns FSDP, and use: {_zero_flags(given)}" if fate.why == FSDP else fate.why
             refusals.setdefault(why, choice.origin)
     if refusals:  # never with the value, which may be a secret
@@ -62,6 +74,10 @@ def translate(given: Choices) -> Choices:
 
 def _foreign(name: str) -> Fate | None:
     return None if name in SETTINGS else fate_of(name)
+
+
+def _is_among(choice: Choice, words: tuple[str, ...]) -> bool:
+    return re.sub(r"(?<=\d)\.0+$", "", choice.word) in words
 
 
 def _renamed(fate: Renamed, choice: Choice) -> Choice:

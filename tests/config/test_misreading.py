@@ -1,0 +1,69 @@
+"""Settings that would be taken for something else, or do nothing, are refused or named."""
+
+import logging
+import shlex
+
+import pytest
+
+from tests.harness import job_for
+from trainer.base.errors import BadInput
+
+
+@pytest.mark.parametrize("path", ["${SCRATCH}/out", "$SCRATCH/out"])
+def test_variables_are_expanded_in_paths_and_never_in_prompts(load, write, monkeypatch, path):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    write(
+        "job.yaml",
+        f"output_dir: {path}\nlogging_dir: {path}\ninstance_prompt: {path}\nwork_dir: a$b\n"
+        f"subjects:\n- instance_data_dir: {path}",
+    )
+    settings = load("--config job.yaml")
+    assert {settings.output_dir, settings.logging_dir, settings.subjects[0].instance_data_dir} == {"/scratch/out"}
+    assert (settings.instance_prompt, settings.work_dir) == (path, "a$b")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("output_dir: ${SCRATCH}/out", r"output_dir in job.yaml has \${SCRATCH}, and that variable is not set"),
+        ("output_dir: ${SCRATCH:-/tmp}/out", "only a plain"),
+        ("output_dir: ${HF_TOKEN}/out", "like a credential"),
+        ("max_train_steps: 1.000", "ambiguous. Write 1000 or 1"),
+        (r'instance_prompt: "sks dog \ud83d"', "line 1 has half an emoji"),
+    ],
+)
+def test_a_line_that_would_be_misread_is_refused(load, write, monkeypatch, line, message):
+    monkeypatch.delenv("SCRATCH", raising=False)
+    write("job.yaml", line)
+    with pytest.raises(BadInput, match=message):
+        load("--config job.yaml")
+
+
+@pytest.mark.parametrize("text", ["dog \ud83d", b"caf\xe9".decode(errors="surrogateescape")], ids=ascii)
+def test_a_broken_character_names_its_flag_or_variable(load, text):
+    with pytest.raises(BadInput, match=r"^--validation_prompt has half an emoji or a byte"):
+        load(f"--validation_prompt {shlex.quote(text)}")
+    with pytest.raises(BadInput, match=r"^DREAMFLEET_CLASS_PROMPT has"):
+        load(DREAMFLEET_CLASS_PROMPT=text)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cure", "warning"),
+    [
+        ({"text_encoder_lr": 1e-5}, {"train_text_encoder": True}, "--text_encoder_lr has no effect without --train_"),
+        ({"lr_power": 2}, {"lr_scheduler": "polynomial"}, "--lr_power has no effect"),
+        ({"ema_decay": 0.9}, {"use_ema": True}, "--ema_decay has no effect"),
+        ({"validation_steps": 100}, {"validation_prompt": ["a dog"]}, "--validation_steps has no effect"),
+        ({"adam_beta1": 0.5, "optimizer": "adafactor"}, {"optimizer": "adamw"}, "--adam_beta1 has no effect"),
+        ({"rank": 4, "method": "full"}, {"method": "lora"}, "--rank has no effect"),
+        ({"learning_rate": 1e4}, {"learning_rate": 1e-4}, "Did you mean 1e-4?"),
+        ({"learning_rate": 1}, {"optimizer": "prodigy"}, "or --optimizer prodigy?"),
+        ({"rank": 100000}, {"rank": 128}, "too many digits"),
+    ],
+)
+def test_an_idle_setting_or_a_likely_typo_is_named(settings, caplog, chosen, cure, warning):
+    caplog.set_level(logging.WARNING)
+    job_for(**settings("sd", **chosen | cure))
+    assert warning not in caplog.text
+    job_for(**settings("sd", **chosen))
+    assert warning in caplog.text

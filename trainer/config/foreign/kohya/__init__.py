@@ -1,0 +1,1 @@
+"""Commands and TOML files that were written for kohya's sd-scripts."""
