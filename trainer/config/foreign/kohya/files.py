@@ -119,6 +119,7 @@ def _tables(value: Any, heading: str, path: Path) -> list[dict[str, Any]]:
 def _shared(subsets: list[Choices], flags: Choices) -> Choices:
     """The settings that kohya has for each subset, and we for the whole run."""
     shared = {key: choice for subset in subsets for key, choice in subset.items()}
+    read = translate(shared)
     for key, choice in shared.items():
         fate = KOHYA.get(key)
         name = fate.to if isinstance(fate, Renamed) else key
@@ -127,7 +128,6 @@ def _shared(subsets: list[Choices], flags: Choices) -> Choices:
             unsaid = Choice(str(name in flags and not flags[name].is_on), "")
         if not isinstance(fate, Ignored) and len({_meaning(subset.get(key, unsaid)) for subset in subsets}) > 1:
             raise BadInput(f"{choice.origin} differs among the subsets, and a run has one value. Put it in [general].")
-    read = translate(shared)
     for key, choice in shared.items():  # false, too, beats a flag
         if isinstance(fate := KOHYA.get(key), Renamed) and fate.switch and not choice.is_on and fate.to in flags:
             read[fate.to] = choice._replace(value=str(fate.value == "false"))

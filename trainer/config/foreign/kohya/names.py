@@ -193,7 +193,8 @@ KOHYA: dict[str, Fate] = {
         "only the shapes of --lr_scheduler are supported. Leave it out",
         "lr_decay_steps=0 lr_scheduler_min_lr_ratio=0 lr_scheduler_type=",
     ),
-    **_refused("Chroma and ControlNets are not supported", "controlnet_model_name_or_path= model_type=flux"),
+    **_refused("ControlNets are not supported. Leave it out", "controlnet_model_name_or_path="),
+    **_refused("only FLUX.1 commands are translated. For another model, use the flags in --help", "model_type=flux"),
     **_refused("`dreamfleet plan` shows the settings and photos without training", "debug_dataset output_config"),
     **_refused("the result always says how it was trained, prompts included. Leave it out", "no_metadata"),
 }
