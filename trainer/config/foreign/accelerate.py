@@ -8,6 +8,7 @@ from ..choices import Choice, Choices, choose
 from ..documents import read_mapping
 from ..fields import SETTINGS
 from ..spelling import canonical, suggest
+from .kohya.names import KOHYA
 from .names import ACCELERATE, fate_of
 from .translation import translate
 
@@ -43,7 +44,7 @@ def read_accelerate(path: Path) -> Choices:
         elif name == "cpu":
             if choice.is_on:
                 given[name] = choice
-        elif name in SETTINGS or name in _KNOWN or fate_of(name):
+        elif name in SETTINGS or name in _KNOWN or (fate_of(name) and name not in KOHYA):
             choose(given, name, choice)
         else:
             raise BadInput(f"{path}: accelerate has no key {key}.{suggest(name, [*_KNOWN, *SETTINGS])}")

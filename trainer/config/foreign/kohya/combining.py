@@ -115,7 +115,7 @@ def _noise_levels(choices: Choices, script: Script | None) -> None:
         choices["weighting_scheme"] = scheme._replace(value="none")
     if architecture == "sd3" and (mean := choices.get("logit_mean")):  # its script counts from the other end
         choices["logit_mean"] = mean._replace(value=f"-{mean.word}".removeprefix("--"))
-    given = {
+    given: Choices = {
         name: choices.pop(name)
         for name in ("timestep_sampling", "discrete_flow_shift", "sigmoid_scale")
         if name in choices

@@ -26,6 +26,7 @@ _SUBJECT_KEYS = {
     "conditioning_data_dir": "mask_data_dir",
 }
 _FLAG_OF = {"batch_size": "train_batch_size", "metadata_file": "in_json"}
+_DATASET_KEYS = {*_SUBJECT_KEYS, *_FLAG_OF, "is_reg", *SETTINGS, *KOHYA} - {"dataset_config"}
 
 
 def take_config(sources: Sequence[Choices]) -> Choices:
@@ -69,7 +70,8 @@ def with_dataset_config(given: Choices) -> Choices:
     if not (named := choices.pop("dataset_config", None)):
         return choices
     path = Path(named.path())
-    subjects, classes = [], []
+    subjects: list[Choices] = []
+    classes: list[Choices] = []
     for subset in _subsets(path):
         is_class = subset.pop("is_reg", Choice("false", "")).is_on
         (classes if is_class else subjects).append(subset)
@@ -99,10 +101,10 @@ def _subsets(path: Path) -> Iterator[Choices]:
             choices: Choices = {}
             for key, value in (general | dataset | subset).items():
                 name = _FLAG_OF.get(key, key)
-                if name not in (known := {*_SUBJECT_KEYS, *_FLAG_OF, "is_reg", "custom_attributes", *SETTINGS, *KOHYA}):
-                    raise BadInput(f"{path}: there is no key {key}.{suggest(key, known)}")
                 if key == "custom_attributes":
                     raise BadInput(f"{key} in {path} is refused: every subset is trained alike. Leave it out.")
+                if name not in _DATASET_KEYS:
+                    raise BadInput(f"{path}: there is no key {key}.{suggest(key, _DATASET_KEYS)}")
                 if value != "":
                     choices[name] = Choice(value, f"{key} in {path}", path.parent)
             if "image_dir" not in choices:
@@ -161,7 +163,7 @@ def read_prompts(path: Path) -> list[str]:
     else:
         entries = [line for line in read_text(path, MAX_BYTES).splitlines() if line.strip() and line[0] != "#"]
     entries = entries if isinstance(entries, list) else []
-    lines = [entry.get("prompt") if isinstance(entry, dict) else entry for entry in entries]
+    lines: list[Any] = [entry.get("prompt") if isinstance(entry, dict) else entry for entry in entries]
     if not lines or not all(isinstance(line, str) for line in lines):
         raise BadInput(f"{path} should hold a list of prompts.")
     prompts = [line.partition(" --")[0].strip() for line in lines]
