@@ -17,6 +17,9 @@ from .tokenizers import clip_tokenizer, qwen_tokenizer, t5_tokenizer
 RESOLUTION = 32
 LATENT_SIZE = 8
 TOKENS = 64
+LANGUAGE_MODEL: dict[str, Any] = dict(
+    hidden_size=8, intermediate_size=16, num_attention_heads=2, num_key_value_heads=1, head_dim=4
+)
 
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 
@@ -121,6 +124,5 @@ def t5(width: int) -> transformers.T5EncoderModel:
 
 
 def qwen3(layers: int) -> transformers.Qwen3ForCausalLM:
-    sizes = dict(hidden_size=8, intermediate_size=16, num_attention_heads=2, num_key_value_heads=1, head_dim=4)
-    config = dict(sizes, vocab_size=len(qwen_tokenizer()), num_hidden_layers=layers, tie_word_embeddings=True)
+    config = dict(LANGUAGE_MODEL, vocab_size=len(qwen_tokenizer()), num_hidden_layers=layers, tie_word_embeddings=True)
     return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**config))

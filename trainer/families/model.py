@@ -25,17 +25,27 @@ DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Family(ABC):
     rounds_time = False
     """Whether the denoiser turns the noise level into a timestep in its own precision, and not in fp32."""
+    time_scale = 1000
+    """What it multiplies the level by while it is still in that precision."""
 
     def __init__(self, model: Configs, settings: Settings) -> None:
         self.model, self.settings, self.spec = model, settings, SPECS[model.family]
 
     @cached_property
     def objective(self) -> Objective:
-        scheduler, pixels = self.model.config("scheduler"), (self.model.multiple // self.model.vae_scale) ** 2
+        pixels = (self.model.multiple // self.model.vae_scale) ** 2
         if self.spec.objective == "diffusion":
-            return Diffusion(self.settings, scheduler)
+            return Diffusion(self.settings, self._scheduler)
         time_dtype = self.dtype if self.rounds_time else torch.float32
-        return Flow(self.settings, lambda h, w: scheduler_shift(scheduler, tokens=h * w // pixels), time_dtype)
+        return Flow(self.settings, lambda h, w: self.shift(tokens=h * w // pixels), time_dtype, self.time_scale)
+
+    def shift(self, tokens: int) -> float:
+        """The shift with which the stock pipeline samples a picture of so many tokens."""
+        return scheduler_shift(self._scheduler, tokens)
+
+    @cached_property
+    def _scheduler(self) -> dict[str, Any]:
+        return self.model.config("scheduler")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -60,6 +70,10 @@ class Family(ABC):
         length = tokenizer.model_max_length if is_clip else self.settings.max_sequence_length
         tokens = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+
+    def used_part(self, encoder: nn.Module) -> nn.Module:
+        """As much of a frozen text encoder as `encode_text` needs. The weights of the rest are never read."""
+        return encoder
 
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
         """Several prompts' tensors as those of one batch."""

@@ -60,22 +60,27 @@ class Flow:
     """Predict the velocity along the straight line from a picture to noise. `time` is the noise level, in (0, 1].
 
     `shift` gives the model's own shift for a latent's height and width. `time_dtype` is the precision in which the
-    denoiser turns the noise level into a timestep.
+    denoiser multiplies the noise level by `time_scale`.
     """
 
     def __init__(
-        self, settings: Settings, shift: Callable[[int, int], float], time_dtype: torch.dtype = torch.float32
+        self,
+        settings: Settings,
+        shift: Callable[[int, int], float],
+        time_dtype: torch.dtype = torch.float32,
+        time_scale: int = 1000,
     ) -> None:
         self.settings = settings
         self.shift = shift
         self.time_dtype = time_dtype
+        self.time_scale = time_scale
 
     def draw(self, latent: Tensor, generator: torch.Generator) -> Tensors:
         level = (1 - self._draw_progress(generator)).clamp(min=LEAST_NOISE)
         shift = self.settings.timestep_shift or self.shift(*latent.shape[-2:])
         time = (shift * level / (1 + (shift - 1) * level)).to(self.time_dtype)
         # In bf16 the denoiser reads a timestep that is up to 4 in 1000 off. Mix in the noise that it will be told of.
-        sigma = (time * 1000).float() / 1000
+        sigma = (time * self.time_scale).float() / self.time_scale
         noise = _draw_noise(latent, self.settings, generator)
         return {
             "noisy": (1 - sigma) * latent + sigma * noise,

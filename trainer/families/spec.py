@@ -56,7 +56,7 @@ class Spec:
     patch_size = 1
     """The same, where the denoiser does the packing and its config does not say so."""
     has_fixed_shapes = True
-    """Whether every prompt's conditioning has one shape, which CUDA graphs need."""
+    """Whether steps can be CUDA graphs: all prompts' conditioning has one shape, and nothing comes from the host."""
     objective: Literal["flow", "diffusion"] = "flow"
     takes_guidance = False
     full_rate = 1e-5
@@ -90,6 +90,17 @@ class Spec:
         """The side of the pictures that the model was made for."""
         latent = model.config(self.denoiser).get("sample_size")
         return side(latent) * model.vae_scale if latent else side(model.config("vae").get("sample_size", 1024))
+
+    def vae_scale(self, config: Config) -> int:
+        """Pixels along the side of one latent pixel, given the VAE's config."""
+        return 2 ** (len(config["block_out_channels"]) - 1)
+
+    def latent_channels(self, config: Config) -> int:
+        return config.get("latent_channels", 4)
+
+    def guidance_arguments(self, guidance: float) -> dict[str, Any]:
+        """How the stock pipeline is asked for so much guidance."""
+        return {"guidance_scale": guidance}
 
     def check(self, model: Configs, label: str) -> None:
         """Refuse a relative that has the family's classes and cannot be trained as it is."""

@@ -1,5 +1,6 @@
 """The real tokenizer classes with vocabularies of single characters, so that nothing has to be downloaded."""
 
+import re
 import string
 
 from tokenizers.pre_tokenizers import ByteLevel
@@ -31,6 +32,13 @@ def qwen_tokenizer(max_length: int = 512) -> Qwen2Tokenizer:
     tokenizer = Qwen2Tokenizer(vocab=_numbered([*_BYTES, "<|endoftext|>"]), merges=[], model_max_length=max_length)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
     tokenizer.chat_template = _CHAT
+    return tokenizer
+
+
+def template_tokenizer(template: str, max_length: int = 512) -> Qwen2Tokenizer:
+    """Each word of the template is one token, as in the real vocabulary: pipelines count them to cut them off."""
+    tokenizer = qwen_tokenizer(max_length)
+    tokenizer.add_tokens(re.findall(r" ?[A-Za-z]+", re.sub(r"<\|\w+\|>", "", template)))
     return tokenizer
 
 

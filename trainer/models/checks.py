@@ -18,6 +18,7 @@ OTHER_TASKS = {
     "Fill": "an inpainting model",
     "Control": "a ControlNet or control model",
     "Kontext": "an image-editing model",
+    "Edit": "an image-editing model",
     "Pix2Pix": "an image-editing model",
     "Upscale": "an upscaler",
     "Depth": "a depth-conditioned model",
@@ -107,7 +108,7 @@ def _check_channels(model: Model) -> None:
     vae, denoiser = model.config("vae"), model.config(model.denoiser)
     if vae.get("_class_name") != model.spec.vae_class:
         raise BadInput(f"The VAE of {model.source} is a {vae.get('_class_name')}, not the family's autoencoder.")
-    expected = vae.get("latent_channels", 4) * model.spec.packing**2
+    expected = model.spec.latent_channels(vae) * model.spec.packing**2
     if (found := denoiser.get("in_channels", expected)) != expected:
         raise BadInput(
             f"The {model.denoiser} of {model.source} takes {found} channels and its VAE makes {expected}: it is an "

@@ -9,6 +9,7 @@ import inspect
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from ..base.errors import BadInput
@@ -53,6 +54,8 @@ def load_component(
     model: Model, component: str, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
 ) -> Any:
     """A frozen network, a tokenizer or a scheduler, through its library's own loader."""
+    if listed_components(model.index)[component][1].endswith("Processor"):
+        return _tokenizer_of_processor(model, component)
     cls, folder = component_class(model, component), model.folder(component)
     if component not in model.spec.networks:
         return cls.from_pretrained(folder, local_files_only=True)
@@ -73,12 +76,30 @@ def load_pipeline(
 ) -> Any:
     """The stock pipeline, with no safety checker. Components that are `given`, even as None, are not loaded."""
     cls = getattr(importlib.import_module("diffusers"), model.pipeline_class)
-    options = {name: value for name, value in model.index.items() if not isinstance(value, list)}
+    options = {name: value for name, value in model.index.items() if not _names_a_class(value)}
     options |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
     options |= {
         name: load_component(model, name, dtype, device) for name in model.spec.components if name not in given
     } | given
     return cls(**{name: value for name, value in options.items() if name in inspect.signature(cls).parameters})
+
+
+def _names_a_class(entry: Any) -> bool:
+    """Whether an entry of a model_index.json is a component. The others are the pipeline's options."""
+    return isinstance(entry, list) and all(isinstance(part, str | None) for part in entry)
+
+
+def _tokenizer_of_processor(model: Model, component: str) -> Any:
+    """Text needs no more of a processor, whose other half needs torchvision.
+
+    Its tokenizer.json is taken as it stands: Mistral's names Llama's class, which would split words in Llama's way.
+    """
+    config = model.config(component)
+    named = getattr(transformers, str(config.get("tokenizer_class")).removesuffix("Fast"), None)
+    side = config.get("padding_side", getattr(named, "padding_side", "right"))
+    return transformers.TokenizersBackend.from_pretrained(
+        model.folder(component), padding_side=side, local_files_only=True
+    )
 
 
 def _text_config(model: Model, component: str) -> Any:

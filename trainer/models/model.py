@@ -132,14 +132,13 @@ class Model(BaseModel):
     @property
     def vae_scale(self) -> int:
         """Pixels along the side of one latent pixel."""
-        return 2 ** (len(self.config("vae")["block_out_channels"]) - 1)
+        return self.spec.vae_scale(self.config("vae"))
 
     @property
     def multiple(self) -> int:
         """What the sides of a picture must divide by."""
-        return (
-            self.vae_scale * self.spec.packing * (self.config(self.denoiser).get("patch_size") or self.spec.patch_size)
-        )
+        patch = self.config(self.denoiser).get("patch_size") or self.spec.patch_size
+        return self.vae_scale * max(self.spec.packing, patch)  # a config may also state the pipeline's packing
 
     @property
     def largest_side(self) -> int | None:

@@ -1,5 +1,6 @@
 """The base model's tensors, read piece by piece, so that no rank ever holds a whole network in host memory."""
 
+import re
 from collections.abc import Container
 
 import torch
@@ -15,16 +16,24 @@ DTYPES = {
     **{"U8": torch.uint8, "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
 }
 TIED = {"encoder.embed_tokens.weight": "shared.weight", "lm_head.weight": "model.embed_tokens.weight"}
+MOVED = (
+    (r"^model\.language_model\.", "model."),
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^lm_head\.", "language_model.lm_head."),
+    (r"^model\.", ""),
+)
 
 
 def stored_name(name: str, stored: Container[str]) -> str | None:
     """What a component's files call one of its tensors.
 
     Whether CLIP has a `text_model.` level depends on the version of transformers, a language model may be
-    saved with its head and loaded without, and tied weights are stored once.
+    saved with its head and loaded without, and tied weights are stored once. Vision-language models were published
+    before transformers moved their parts under `model.`.
     """
     candidates = (name, f"text_model.{name}", name.removeprefix("text_model."), f"model.{name}", TIED.get(name, name))
-    return next((candidate for candidate in candidates if candidate in stored), None)
+    earlier = [re.sub(today, published, name) for today, published in MOVED]
+    return next((candidate for candidate in (*candidates, *earlier) if candidate in stored), None)
 
 
 def to_tensor(content: bytearray, dtype: str) -> Tensor:
