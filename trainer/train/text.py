@@ -1,6 +1,6 @@
 """Prompts, ready for the step: what the frozen text encoders make of them, and tokens for the ones that train."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ class Prompts:
             if missing := cache.missing(wanted, runtime):
                 tokenizer = load_component(model, tokenizer_of(name), family.dtype, device)
                 is_needed = not trains and runtime.world.rank < len(missing)  # the other ranks get no prompt
-                encoder = load_encoder(model, name, family.dtype, device) if is_needed else None
+                encoder = load_encoder(model, name, family.dtype, device, family.used_part) if is_needed else None
                 cache.fill(f"Prompts ({name})", missing, partial(_encode, family, name, tokenizer, encoder), runtime)
                 del encoder
                 release_memory()
@@ -44,19 +44,22 @@ class Prompts:
         return self._family.collate(rows)
 
 
-def load_encoder(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def load_encoder(
+    model: Model, name: str, dtype: torch.dtype, device: torch.device, part: Callable[[Any], Any] = lambda whole: whole
+) -> Any:
     """Straight to the device. transformers would hold all of it on the host, once for each of a node's ranks."""
     encoder: Any = build_empty(model, name)
     in_fp32 = set(encoder._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()  # T5's overflow in fp16
-    shards = []
-    for key, parameter in encoder.named_parameters():
+    used, shards = part(encoder), []
+    prefix = next(path for path, module in encoder.named_modules() if module is used)
+    for key, parameter in used.named_parameters(prefix):
         values = torch.empty_like(
             parameter, dtype=torch.float32 if in_fp32 & set(key.split(".")) else dtype, device=device
         )
         shards.append(Shard(f"{name}.{key}", WEIGHT, tuple(values.shape), 0, values.view(-1)))
         torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))  # tied weights stay tied
     fill(shards, BaseWeights(model))
-    return encoder.to(device).eval()
+    return used.to(device).eval()
 
 
 def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, prompt: str) -> Tensors:
