@@ -31,6 +31,10 @@ EXAMPLES = {
     "flux-lora-prodigy": "flux",
     "flux-full": "flux",
     "flux2-klein-lora": "flux2",
+    "flux2-dev-lora": "flux2-dev",
+    "qwen-image-lora": "qwen-image",
+    "chroma-lora": "chroma",
+    "krea2-lora": "krea2",
 }
 
 

@@ -102,6 +102,11 @@ class Stock:
             self.run(prompt=list(prompts), guidance_scale=guidance, num_inference_steps=1, **arguments)
         return self.unpacked(step.call_args.args[0])
 
+    def posterior(self, pixels):
+        """A VAE that was made for films takes a picture as one frame."""
+        vae = self.pipeline.vae
+        return vae.encode(pixels[:, :, None] if "temperal_downsample" in vae.config else pixels).latent_dist
+
     def packed(self, latents):
         """Latents (B, C, H, W) in the form that the pipeline carries them in."""
         if hasattr(self.pipeline, "_patchify_latents"):
@@ -113,6 +118,6 @@ class Stock:
     def unpacked(self, carried):
         """The inverse of `packed`, found by packing each element's index."""
         scale = self.pipeline.vae_scale_factor
-        shape = (len(carried), self.pipeline.vae.config.latent_channels, HEIGHT // scale, WIDTH // scale)
+        shape = (len(carried), -1, HEIGHT // scale, WIDTH // scale)
         origins = self.packed(torch.arange(carried.numel()).view(shape))
         return carried.flatten()[origins.flatten().argsort()].view(shape)

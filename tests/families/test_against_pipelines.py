@@ -26,6 +26,13 @@ def pixels():
     return torch.rand(2, 3, HEIGHT, WIDTH, generator=torch.Generator().manual_seed(1)) * 2 - 1
 
 
+def without_padding(call):
+    """Krea 2's pipeline pads in the middle of a prompt. That it makes no difference, the call's output shows."""
+    if (mask := call.get("encoder_attention_mask")) is None:
+        return call
+    return call | {"encoder_hidden_states": call["encoder_hidden_states"][mask], "encoder_attention_mask": mask.sum(1)}
+
+
 @torch.no_grad()
 def assert_same_call(stock):
     family = stock.family
@@ -35,7 +42,7 @@ def assert_same_call(stock):
     with calls_to(stock.denoiser) as calls:
         answer = stock.answer(PROMPTS, noisy, time, **sizes)
         prediction = family.predict(stock.denoiser, noisy, time.expand(len(noisy)), stock.encode(PROMPTS), GEOMETRY)
-    theirs, ours = calls
+    theirs, ours = map(without_padding, calls)
 
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
@@ -59,26 +66,27 @@ def test_latents_are_normalised_as_the_pipeline_undoes_it(stock, pixels):
     vae = stock.pipeline.vae
     with torch.no_grad():
         mean, std = stock.family.encode_pixels(vae, pixels)
-        posterior = vae.encode(pixels).latent_dist
+        posterior = stock.posterior(pixels)
 
     def finish_on_our_latents(pipeline, step, time, state):
         return {"latents": stock.packed(mean + 2 * std)}
 
     with mock.patch.object(vae, "decode", wraps=vae.decode) as decode:
         stock.run(prompt=PROMPTS, num_inference_steps=1, callback_on_step_end=finish_on_our_latents)
-    spread = 0 if stock.family.model.family == "flux2" else 2 * posterior.std  # its pipeline takes the mode
+    spread = 0 if hasattr(vae, "bn") else 2 * posterior.std  # FLUX.2's pipelines take the mode
     assert_close(decode.call_args.args[0], posterior.mean + spread)
 
 
 def test_cached_embeddings_make_the_picture_that_the_prompt_makes(stock):
-    expected = stock.run(prompt=PROMPTS[0], guidance_scale=4.0)
+    guided = stock.family.spec.guidance_arguments(4.0)
+    expected = stock.run(prompt=PROMPTS[0], **guided)
     arguments = stock.family.pipeline_arguments(stock.encode(PROMPTS[:1]), stock.encode([""]), guidance=4.0)
     without_text = {name: None for name in stock.pipeline.components if name.startswith(("text_encoder", "tokenizer"))}
     pipeline = type(stock.pipeline).from_pipe(stock.pipeline, **without_text)
     pipeline.set_progress_bar_config(disable=True)
 
     assert_close(Stock(stock.family, pipeline).run(**arguments), expected, atol=1e-4, rtol=0)
-    assert (stock.run(prompt="a cat", guidance_scale=4.0) - expected).abs().max() > 1e-3
+    assert (stock.run(prompt="a cat", **guided) - expected).abs().max() > 1e-3
 
 
 def test_predict_never_reads_a_value_on_the_host(stock):

@@ -41,6 +41,14 @@ def test_denoisers_have_the_published_number_of_parameters(kind, parameters):
 
 
 @pytest.mark.parametrize(
+    ("kind", "billions"),
+    [("z-image", 6.2), ("qwen-image", 20.4), ("flux2-dev", 32.2), ("chroma", 8.9), ("krea2", 12.8)],
+)
+def test_denoisers_have_the_advertised_size(kind, billions):
+    assert round(count(architectures.empty(kind, "transformer")) / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
     ("kind", "component", "parameters"),
     [
         ("sd15", "vae", 83_653_863),
@@ -49,6 +57,9 @@ def test_denoisers_have_the_published_number_of_parameters(kind, parameters):
         ("sdxl", "text_encoder_2", 694_659_840),
         ("flux", "text_encoder_2", 4_762_310_656),
         ("flux2-klein", "text_encoder", 4_022_468_096),
+        ("qwen-image", "text_encoder", 8_292_166_656),
+        ("flux2-dev", "text_encoder", 24_011_361_280),
+        ("krea2", "text_encoder", 4_437_815_808),
     ],
 )
 def test_encoders_have_the_published_number_of_parameters(kind, component, parameters):

@@ -51,12 +51,15 @@ def draw_picture(folder, seed):
 
 
 def latent_of(stock, picture):
-    pipeline, family = stock.pipeline, stock.family.model.family
+    pipeline, config = stock.pipeline, stock.pipeline.vae.config
     pixels = pipeline.image_processor.preprocess(picture)
-    if family == "flux2":
+    if hasattr(pipeline.vae, "bn"):
         return pipeline._unpatchify_latents(pipeline._encode_vae_image(pixels, generator=None))
-    scale, shift = pipeline.vae.config.scaling_factor, pipeline.vae.config.shift_factor or 0
-    return (pipeline.vae.encode(pixels).latent_dist.mean - shift) * scale
+    mean = stock.posterior(pixels).mean
+    if "latents_std" in config and config.latents_std:
+        channels = zip(mean[0, :, 0], config.latents_mean, config.latents_std, strict=True)
+        return torch.stack([(channel - centre) / spread for channel, centre, spread in channels])[None]
+    return (mean - (config.shift_factor or 0)) * config.scaling_factor
 
 
 def answer_to(stock, prompt, noisy, timestep):

@@ -15,6 +15,9 @@ from tests.harness import metrics, train
         ("sdxl", "fp16"),  # its VAE overflows
         ("sd3", "bf16"),  # its table of positions is a buffer
         ("flux2", "bf16"),  # so are the statistics of its latents
+        ("qwen-image", "bf16"),  # its table of positions is complex
+        ("chroma", "bf16"),  # its mask is added to the scores
+        ("krea2", "bf16"),  # its norms compute in fp32
     ],
 )
 def test_losses_are_finite_and_previews_are_not_blank(settings, kind, precision):

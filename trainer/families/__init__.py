@@ -11,5 +11,9 @@ NAMES = (
     "flux",
     "flux2",
     "z_image",
+    "qwen_image",
+    "flux2_dev",
+    "chroma",
+    "krea2",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
