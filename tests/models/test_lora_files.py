@@ -57,10 +57,12 @@ def kohya_deltas(file):
     }
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FIRST_KINDS if kind != "sd3"])  # it reads none for SD3
+@pytest.mark.parametrize(
+    "kind", [kind for kind in FIRST_KINDS if kind not in ("sd3", "krea2")]
+)  # it reads none for these
 def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, miniature, tmp_path):
     layers = usual_layers(opened(miniature(kind), tmp_path))
-    if kind == "flux":  # the stock converter takes single blocks to be 3,072 wide: the next tests have them
+    if kind in ("flux", "chroma"):  # the stock converter takes single blocks to be 3,072 wide: the next tests have them
         layers["transformer"] = rf"transformer_blocks\.\d\.({'|'.join(layers['transformer'])})"
     _, in_training = lora(kind, layers)
     loaded = pipeline(miniature(kind))
@@ -68,7 +70,9 @@ def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, minia
     torch.testing.assert_close(picture(loaded), picture(in_training), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in architectures.ARCHITECTURES if kind not in ("sd15", "sd35")])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in architectures.ARCHITECTURES if kind not in ("sd15", "sd35", "krea2")]
+)
 def test_stock_diffusers_reads_the_kohya_copy_of_a_full_size_lora(kind, tmp_path):
     model = opened(architectures.write(kind, tmp_path / "model", "meta"), tmp_path)
     endings = tuple(f".{layer}.weight" for layer in usual_layers(model)[model.denoiser])
@@ -95,7 +99,7 @@ def test_stock_diffusers_reads_the_kohya_copy_of_a_full_size_lora(kind, tmp_path
     torch.testing.assert_close(deltas(corners(loaded), scale), deltas(corners(weights), 2))
 
 
-@pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux", "flux2"])
+@pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux", "flux2", "qwen-image", "chroma", "krea2"])
 def test_the_kohya_copy_changes_the_single_file_as_merging_would(kind, lora, miniature, tmp_path):
     """For every kind of layer, with a gap in the fused ones. Single files have their own stock oracle."""
     model, base = opened(miniature(kind), tmp_path), pipeline(miniature(kind))
