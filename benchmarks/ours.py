@@ -68,10 +68,10 @@ class _Unsaved:
     def due(self, step: int) -> bool:
         return False
 
-    def save(self, *_: Any) -> None:
+    def save(self, *_: Any, **__: Any) -> None:
         pass
 
-    sync = wait = save
+    sync = wait = trust = save
 
 
 def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]:

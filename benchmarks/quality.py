@@ -3,11 +3,12 @@
     python -m benchmarks.quality DATASET RESULTS --pretrained_model_name_or_path MODEL [any other settings]
 
 DATASET is laid out as the paper's is: a folder for each subject, and prompts_and_classes.txt. Subjects without a
-folder are left out. Run it again to continue.
+folder are left out. Run it again to continue. With other settings or photos, `train` continues or refuses each run.
 """
 
 import argparse
 import csv
+import hashlib
 import json
 import re
 import subprocess
@@ -58,11 +59,16 @@ def dreamfleet(*arguments: str | Path) -> str:
 
 def evaluate(case: Case, results: Path, settings: list[str]) -> dict[str, float]:
     folder = results / case.photos.name
-    if not (report := folder / "scores.json").exists():
+    files = sorted(file for file in case.photos.rglob("*") if file.is_file())
+    photos = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    asked = {"settings": settings, "noun": case.noun, "prompts": case.prompts, "photos": photos}
+    report = folder / "scores.json"
+    if not report.exists() or json.loads(report.read_text()).get("asked") != asked:
         output, class_images = folder / "output", results / "class-images" / case.noun
         dreamfleet("train", *case.flags(class_images), f"--output_dir={output}", *settings)
         prompts = [f"--prompt={prompt}" for prompt in (*case.prompts, f"a {case.noun}")]
-        report.write_text(dreamfleet("sample", output, *prompts, "--dest", folder / "pictures", "--score", "--json"))
+        scored = dreamfleet("sample", output, *prompts, "--dest", folder / "pictures", "--score", "--json")
+        report.write_text(json.dumps(json.loads(scored) | {"asked": asked}))
     return json.loads(report.read_text())["scores"]
 
 

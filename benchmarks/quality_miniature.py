@@ -74,10 +74,9 @@ def train(variant: str, seed: int, case: Case, results: Path, script: Path | Non
     settings = SETTINGS | {"pretrained_model_name_or_path": results / "base", "output_dir": output, "seed": seed}
     class_images = None if variant == WITHOUT_PRIOR else results / "class-images"
     flags = [*case.flags(class_images), *(f"--{key}={value}" for key, value in settings.items())]
-    if (output / "model_index.json").exists():
-        return output
     if script and variant == SCRIPT:
-        subprocess.run([sys.executable, script, *flags], stdout=sys.stderr, check=True)
+        if not (output / "model_index.json").exists():
+            subprocess.run([sys.executable, script, *flags], stdout=sys.stderr, check=True)
     else:
         dreamfleet("train", *flags, f"--num_inference_steps={SAMPLING_STEPS}", "--sample_batch_size=50")
     return output

@@ -80,18 +80,26 @@ def test_a_finished_run_is_left_alone_until_more_is_asked_of_it(store, toy_job):
 
     assert not finish(job(3))
     before = store.list()
-    assert all([finish(job(3)), finish(job(2)), finish(job(3, learning_rate=0.5))])
+    assert all([finish(job(3)), finish(job(3, sample_batch_size=2, checkpointing_steps=7))])
+    changes = {"learning_rate": 0.5, "instance_prompt": "a zwx toy", "train_batch_size": 2, "global_batch_size": 4}
+    for name, value in changes.items():
+        with pytest.raises(BadInput, match=f"--{name} was .* and is now .*{value}.* another --output_dir"):
+            finish(job(3, export_dtype="fp16", **{name: value}))
+    with pytest.raises(BadInput, match="--max_train_steps was 3 and is now 2"):
+        finish(job(2))
     assert store.list() == before
     assert not finish(job(4))
     assert not finish(job(4, export_dtype="fp16"))
 
 
-def test_a_finished_run_says_when_it_was_trained_on_other_photos(toy_job, photos, tmp_path, caplog):
+def test_a_finished_run_takes_moved_photos_and_refuses_others(toy_job, photos, tmp_path):
     fewer = shutil.copytree(photos, tmp_path / "fewer")
     finish(toy_job())
-    assert finish(toy_job(instance_data_dir=str(fewer))) and "other photos" not in caplog.text
+    shutil.rmtree(tmp_path / "output/checkpoint-10000")
+    assert finish(toy_job(instance_data_dir=str(fewer)))
     next(fewer.iterdir()).unlink()
-    assert finish(toy_job(instance_data_dir=str(fewer))) and "other photos" in caplog.text
+    with pytest.raises(BadInput, match="other photos"):
+        finish(toy_job(instance_data_dir=str(fewer)))
 
 
 def test_another_job_is_refused_with_the_difference_named(toy_job, miniature, tmp_path):

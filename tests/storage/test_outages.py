@@ -64,7 +64,7 @@ def test_the_output_is_claimed_unless_a_signal_comes_first(bucket, toy_job):
 def test_fetch_copies_a_model(bucket, miniature, tmp_path):
     outage = bucket.proxy.fault = Outage(after=1)
     assert main(["fetch", str(miniature("sd")), bucket.url(), "--work_dir", str(tmp_path)]) == 0
-    assert outage.refused == {"GET", "PUT"} and open_store(bucket.url()).list("model_index.json")
+    assert outage.refused == {"GET", "PUT", "DELETE"} and open_store(bucket.url()).list("model_index.json")
 
 
 def test_export_reads_and_writes(bucket, settings):

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 from ..base.console import progress
 from ..base.errors import BadInput
-from ..base.storage import is_remote, open_with_retries
+from ..base.storage import Store, is_remote, open_with_retries
+from ..base.storage.clashes import existing, listed, require_inputs_apart
 from ..base.storage.scratch import cache_folder
 from ..config import Parser, Settings
 from ..models import Model, open_model
 from ..models.checks import check_settings
 from ..models.layout import INDEX, LORA_FILE
 from ..models.single_file import SINGLE_FILE
+from ..models.staging import export_names, model_inputs, superseded
 
 if TYPE_CHECKING:
     from ..train.checkpoints import Checkpoint
@@ -27,9 +29,9 @@ BASE_MODEL = ("revision", "variant", "base_pipeline")
 def main(argv: list[str]) -> int:
     chosen = {name: value for name, value in vars(_parser().parse_args(argv)).items() if value is not None}
     location, destination, weights = chosen.pop("checkpoint"), chosen.pop("destination"), chosen.pop("weights", None)
-    store = open_with_retries(destination)
-    if taken := [name for name in (INDEX, LORA_FILE, SINGLE_FILE) if name in store.list(name)]:
-        raise BadInput(f"{store.url(taken[0])} exists already. Remove it, or choose another DEST.")
+    store, overwrite = open_with_retries(destination), chosen.pop("overwrite")
+    if not overwrite:
+        _require_free(store, [INDEX, LORA_FILE, SINGLE_FILE])
 
     from ..train.checkpoints import open_checkpoint
 
@@ -44,9 +46,16 @@ def main(argv: list[str]) -> int:
     check_settings(settings)
     cache_dir = cache_folder(chosen.get("work_dir"))
     model = _base_model(settings, checkpoint, cache_dir, named=any(name.startswith("pretrained") for name in chosen))
+    names = export_names(settings.model_dump(), model)
+    require_inputs_apart(model_inputs(settings), store, names, "DEST")
+    if not overwrite:
+        _require_free(store, names)
     if is_remote(destination):
         with tempfile.TemporaryDirectory(dir=cache_dir) as folder:
-            for name in _write(settings, model, checkpoint, slot, Path(folder)):
+            files = _write(settings, model, checkpoint, slot, Path(folder))
+            if earlier := existing(store, names):  # it stops counting as a model before any of its files is replaced
+                store.delete([files[-1], *superseded(earlier, files)])
+            for name in files:
                 store.upload(name, Path(folder, name))
     else:
         _write(settings, model, checkpoint, slot, Path(store.url()))
@@ -54,11 +63,20 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _require_free(store: Store, names: list[str]) -> None:
+    if taken := existing(store, names):
+        raise BadInput(
+            f"What exists already in {store.url()} is in the way: {listed(taken)}. "
+            "Choose another DEST, or pass --overwrite."
+        )
+
+
 def _parser() -> Parser:
     parser = Parser(prog="dreamfleet export", description="Write what `train` would have exported at a checkpoint.")
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="A checkpoint-N, or a run's output for its newest: folder or s3://.")
     add("destination", metavar="DEST", help="The folder or s3:// URL to write to.")
+    add("--overwrite", action="store_true", help="Replace a model in DEST, unless this export reads it.")
     add("--weights", choices=("trained", "ema"), help="Default: ema if the run kept one.")
     add("--export_dtype", choices=("fp32", "bf16", "fp16"), help="Default: as the run would.")
     add("--export_single_file", action="store_true", default=None, help=f"For a full fine-tune, add {SINGLE_FILE}.")

@@ -8,12 +8,18 @@ from pathlib import Path
 from ..base.console import progress
 from ..base.errors import BadInput
 from ..base.storage import Store, is_remote, open_with_retries
+from ..base.storage.clashes import existing, listed
 from ..base.storage.scratch import cache_folder, human_size, require_space
+from ..base.storage.store import Denied, read_if_present
 from ..config import Parser
 from ..models import Model, layout
 from ..models.opening import Opener
+from ..models.staging import pipeline_names
 
 log = logging.getLogger(__name__)
+
+UNFINISHED = ".partial-fetch"
+"""Holds the fingerprint of the model that is being copied, so that a second try knows the first one's files."""
 
 
 def main(argv: list[str]) -> int:
@@ -44,12 +50,17 @@ def main(argv: list[str]) -> int:
     if present:
         raise BadInput(f"{store.url()} holds another model. Remove it, or choose another DEST.")
 
+    fingerprint = model.fingerprint().encode()
+    if read_if_present(store, UNFINISHED) != fingerprint and (taken := existing(store, pipeline_names(model))):
+        raise BadInput(f"{store.url()} holds parts of another model: {listed(taken)}. Choose another DEST.")
+
     files = _files(model)
-    for name in filter(layout.is_notice, store.list("README.md") | store.list("LICENSE")):
+    for name in existing(store, filter(layout.is_notice, files)):
         files.pop(name, None)
     size = sum(file.stat().st_size for file in files.values())
     if not is_remote(arguments.destination):
         require_space(Path(store.url()), size, "the model", "DEST")
+    store.write(UNFINISHED, fingerprint)
     with progress("Copying", len(files), unit="file") as meter:
         for name, file in files.items():
             store.upload(name, file)
@@ -58,6 +69,8 @@ def main(argv: list[str]) -> int:
     store.write(
         layout.INDEX, json.dumps(model.portable_index | {layout.FINGERPRINT: model.fingerprint()}, indent=2).encode()
     )
+    with suppress(Denied):  # the right to write is enough
+        store.delete([UNFINISHED])
     log.info("Copied %s. Train with --pretrained_model_name_or_path %s", human_size(size), store.url())
     return 0
 

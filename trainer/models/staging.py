@@ -3,16 +3,44 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..base.errors import Failure
+from ..config import Settings
 from . import layout
+from .model import Model
+from .single_file import SINGLE_FILE
 
 STAGE = ".partial-model"
 WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+LORA_FILES = (layout.LORA_FILE, "pytorch_lora_weights_kohya.safetensors")
+MODEL_INPUTS = (
+    "pretrained_model_name_or_path",
+    "base_pipeline",
+    "pretrained_vae_model_name_or_path",
+    "pretrained_lora_name_or_path",
+)
+
+
+def model_inputs(settings: Settings) -> dict[str, str | None]:
+    return {f"--{name}": getattr(settings, name) for name in MODEL_INPUTS}
+
+
+def export_names(settings: Mapping[str, Any], model: Model) -> list[str]:
+    """What an export with these settings takes up in its folder."""
+    if settings.get("method") == "lora":
+        return list(LORA_FILES)
+    return pipeline_names(model) + ([SINGLE_FILE] if settings.get("export_single_file") else [])
+
+
+def pipeline_names(model: Model) -> list[str]:
+    """Whole folders, since a loader would mix what they held before with what is new."""
+    return [layout.INDEX, *(f"{component}/*" for component in model.components)]
 
 
 @dataclass

@@ -1,34 +1,59 @@
 """What a run that has begun decides for its next attempt."""
 
 import logging
+import math
 from contextlib import suppress
+from fractions import Fraction
 
 from ..base.errors import BadInput, Failure
 from ..base.storage import open_with_retries
 from ..base.threads import in_background
 from ..config import Settings
 from ..state.catalog import complete_manifests, named_checkpoint
+from ..state.manifest import Manifest
+from ..state.record import read_record
 
 log = logging.getLogger(__name__)
 
 GLANCE_SECONDS = 5.0
 
 
-def continuing(settings: Settings) -> Settings:
-    """A run keeps the kind of optimizer state that its checkpoint has, whatever would now fit."""
+def continuing(settings: Settings) -> tuple[Settings, Manifest | None]:
+    """The checkpoint to resume, whose LoRA layers and kind of optimizer state hold whatever today's default is."""
     store, name = open_with_retries(settings.output_dir, settings.upload_timeout), settings.resume_from_checkpoint
     resumed = next(complete_manifests(store), None)
     if name != "latest" and not (resumed and resumed.settings.get("resume_from_checkpoint") == name):
         with suppress(BadInput):  # the claim refuses it, unless the run is finished and has no need of it
             resumed = named_checkpoint(name, store, settings.upload_timeout).manifest()
-    return settings.with_defaults(use_8bit_adam=resumed.settings.get("use_8bit_adam", False)) if resumed else settings
+    if resumed:
+        stored = resumed.settings
+        settings = settings.with_defaults(use_8bit_adam=stored.get("use_8bit_adam", False))
+    else:  # people delete the checkpoints of a finished run
+        record = read_record(store)
+        stored = record.settings if record and record.state == "finished" else {}
+    if settings.method == "lora" and stored.get("lora_layers"):
+        settings = settings.with_defaults(lora_layers=stored["lora_layers"])
+    return settings, resumed
 
 
-def continuing_if_in_reach(settings: Settings) -> Settings:
+def continuing_if_in_reach(settings: Settings) -> tuple[Settings, Manifest | None]:
     """The same, on a machine that may have no way to the output."""
     try:
         return in_background(lambda: continuing(settings)).result(GLANCE_SECONDS)
     except (Failure, FileNotFoundError, TimeoutError):
         named = "" if settings.resume_from_checkpoint == "latest" else f" or {settings.resume_from_checkpoint}"
         log.warning("%s%s cannot be read from here, so this plan is for a new run.", settings.output_dir, named)
-        return settings
+        return settings, None
+
+
+def last_step(epochs: int, epoch_length: int, batch: int, resumed: Manifest | None) -> int:
+    """The step that ends so many epochs, of which those before `resumed` may have had another batch."""
+    steps_each = math.ceil(epoch_length / batch)
+    if resumed is None:
+        return epochs * steps_each
+    steps_each_before = math.ceil(epoch_length / resumed.global_batch_size)
+    if planned := resumed.settings.get("num_train_epochs"):  # back from its end, which allows for earlier changes
+        done = planned - Fraction(resumed.settings["max_train_steps"] - resumed.step, steps_each_before)
+    else:
+        done = Fraction(resumed.samples, steps_each_before * resumed.global_batch_size)
+    return max(1, resumed.step + math.ceil((epochs - done) * steps_each))

@@ -1,11 +1,11 @@
 """Check everything that can be checked without a GPU, and settle every open setting."""
 
 import logging
-import math
 
 from ..base.errors import BadInput
 from ..base.memory import free_memory
-from ..base.storage import is_remote, work_folders
+from ..base.storage import is_remote, open_store, work_folders
+from ..base.storage.clashes import require_inputs_apart
 from ..base.storage.scratch import human_size, is_in_ram
 from ..cluster.placement import Placement
 from ..config import Settings
@@ -13,10 +13,12 @@ from ..data import Dataset, epoch_length, gather_subjects, prompts, warn_of_long
 from ..job import Job, Layout
 from ..models import Model, open_model
 from ..models.pushing import check_push
+from ..models.staging import model_inputs
 from ..state.output import output_folder
+from ..state.ownership import written_names
 from .checks import check_settings
 from .choice import as_settings, choose_layout
-from .continuing import continuing, continuing_if_in_reach
+from .continuing import continuing, continuing_if_in_reach, last_step
 from .hardware import Hardware
 from .memory import GIB, Footprint
 from .workload import Workload
@@ -28,24 +30,26 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     """Without `weights`, as for `plan`, a remote model's are not fetched; GPUs and output may be elsewhere."""
     work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
     hardware = Hardware.find(settings, placement, described=not weights)
-    settings = continuing(settings) if weights else continuing_if_in_reach(settings)
+    settings, resumed = continuing(settings) if weights else continuing_if_in_reach(settings)
     if weights and placement.node_rank == 0:
         check_push(settings)
     # First with no weights, so that a mistake does not wait for a download.
     model = open_model(settings, cache_dir, weights=False)
     settings = _with_defaults(settings, model, hardware)
     check_settings(settings, model, hardware)
+    written = written_names(settings.model_dump(), model)
+    require_inputs_apart(model_inputs(settings), open_store(settings.output_dir), written, "--output_dir")
 
     subjects = gather_subjects(settings, cache_dir)
     sizes = Dataset(subjects, settings, model.multiple).sizes
     if model.largest_side and max(map(max, sizes)) > model.largest_side:
         raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px a side. Lower --resolution.")
     settings = _with_batch(settings, placement.world_size)
-    if settings.num_train_epochs and not settings.given("max_train_steps"):
+    if settings.given("max_train_steps"):  # so that what is stored says which of the two set the run's length
+        settings = settings.replace(num_train_epochs=None)
+    elif epochs := settings.num_train_epochs:
         batch = settings.train_batch_size * settings.gradient_accumulation_steps * placement.world_size
-        settings = settings.replace(
-            max_train_steps=settings.num_train_epochs * math.ceil(epoch_length(subjects, settings) / batch)
-        )
+        settings = settings.replace(max_train_steps=last_step(epochs, epoch_length(subjects, settings), batch, resumed))
 
     for tokenizer in model.spec.tokenizers:
         texts = [*prompts(subjects, settings), *settings.validation_prompt]

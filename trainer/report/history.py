@@ -9,13 +9,12 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..base.storage.folder import replace_file
+from ..base.storage.folder import disk_errors, replace_file
 from ..job import Job
-from ..state.output import METRICS, PREVIEWS, Output
+from ..state.output import ATTEMPTS, METRICS, PREVIEWS, Output
 from .journal import Journal
 from .verdict import Preview, Verdict, judge
 
-ATTEMPTS = "attempts.jsonl"
 THUMBNAIL_SIDE = 320
 
 
@@ -60,7 +59,8 @@ class History:
             files[prompt] = [f"samples/step-{step:06}/{row}-{column}.png" for column in range(len(images))]
             for name, image in zip(files[prompt], images, strict=True):
                 replace_file(self.output.folder / _thumbnail_of(name), thumbnail(image))
-                image.save(self.output.folder / name, compress_level=1)
+                with disk_errors(self.output.folder / name):
+                    image.save(self.output.folder / name, compress_level=1)
                 self.output.publish(name, _thumbnail_of(name))
         self.previews.append(Preview(step=step, pictures=files, scores=scores))
         self._previews.append(self.previews[-1].model_dump())

@@ -2,10 +2,11 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..base.storage.folder import replace_file
+from ..base.storage.folder import disk_errors, replace_file
 
 Row = dict[str, Any]
 
@@ -13,24 +14,28 @@ Row = dict[str, Any]
 class Journal:
     def __init__(self, path: Path, *, last_step: float = math.inf) -> None:
         """Continue the file, less any rows after `last_step`: those steps are about to be taken again."""
-        self.rows = [row for row in read_rows(path) if row["step"] <= last_step]
-        replace_file(path, "".join(map(_line, self.rows)).encode())
-        self._file = path.open("a", encoding="utf-8")
+        self._path = path
+        with disk_errors(path):
+            self.rows = [row for row in read_rows(path) if row["step"] <= last_step]
+            replace_file(path, "".join(map(_line, self.rows)).encode())
+            self._file = path.open("a", encoding="utf-8")
 
     def append(self, row: Row) -> None:
         row = _finite(row)
         self.rows.append(row)
-        self._file.write(_line(row))
-        self._file.flush()
+        with disk_errors(self._path):
+            self._file.write(_line(row))
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # all that is left to write is a row whose failure `append` has raised
+            self._file.close()
 
 
 def read_rows(path: Path) -> list[Row]:
     """The whole rows of a file. A kill can tear the last line, and a power cut can leave zeros in its place."""
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:
             row = json.loads(line)
         except ValueError:

@@ -84,10 +84,14 @@ def complete_manifests(store: Store) -> Iterator[Manifest]:
             continue
 
 
-def named_checkpoint(name: str, output: Store, timeout: float) -> Saved:
+def named_folder(name: str, output: Store, timeout: float) -> Saved:
     """What --resume_from_checkpoint names: one of the output's checkpoints, or a location."""
     name = name.rstrip("/")
-    saved = Saved.at(output, f"{name}/") if FOLDER.fullmatch(name) else Saved.at(open_with_retries(name, timeout))
+    return Saved.at(output, f"{name}/") if FOLDER.fullmatch(name) else Saved.at(open_with_retries(name, timeout))
+
+
+def named_checkpoint(name: str, output: Store, timeout: float) -> Saved:
+    saved = named_folder(name, output, timeout)
     if not saved.is_committed:
         steps = sorted(step for step, other in find_checkpoints(output).items() if other.is_committed)
         choices = ", ".join(["latest", *(folder_of(step).rstrip("/") for step in steps)])

@@ -10,16 +10,19 @@ from dataclasses import dataclass, field
 from threading import Event
 
 from ..base.errors import BadInput, Failure, Stopped
+from ..base.storage.clashes import existing
 from ..base.storage.locations import is_remote, open_store
 from ..base.storage.retry import open_with_retries
 from ..base.storage.scratch import require_space
 from ..base.storage.store import Store, read_if_present
 from ..base.threads import Flag
 from ..job import Job
-from .catalog import complete_manifests, find_checkpoints, named_checkpoint
-from .identity import identity_of, photos_digest, recipe_changes, require_same_run
+from .catalog import complete_manifests, find_checkpoints, named_checkpoint, named_folder
+from .identity import identity_of, photos_digest, recipe_changes, require_same_result, require_same_run
 from .lease import Lease
+from .manifest import Manifest
 from .output import EXPORT_MARKERS, PREVIEWS, output_folder
+from .ownership import card_digest, refuse_scripts_checkpoint, take_names
 from .record import Record, State
 
 log = logging.getLogger(__name__)
@@ -97,22 +100,21 @@ def _next_attempt(store: Store, job: Job, previous: Record | None) -> Record | N
     """The record of the attempt that is about to begin, or None if there is no need for one."""
     settings = job.settings
     newest = next(complete_manifests(store), None)
-    exported = _has_export(store)
+    exported = existing(store, EXPORT_MARKERS)
     if newest:
         require_same_run(newest.identity, newest.settings, job, store.url())
     elif previous and exported:
         require_same_run(previous.identity, previous.settings, job, store.url())
+    _require_work_or_no_change(store, job, previous if exported else None, newest)
     if previous and exported and _is_finished(previous, job):
         log.info("%s is finished, at step %d. A larger --max_train_steps continues it.", store.url(), previous.step)
-        for name, change in recipe_changes(previous.settings, job).items():
-            if name != "max_train_steps":
-                log.warning("%s, but no steps are left to take.", change)
-        if newest and newest.photos != photos_digest(job):
-            log.warning("It was trained on other photos or captions. To train on these, choose another --output_dir.")
         return None
 
     if settings.resume_from_checkpoint != "latest":
         if not newest or newest.settings.get("resume_from_checkpoint") != settings.resume_from_checkpoint:
+            refuse_scripts_checkpoint(
+                named_folder(settings.resume_from_checkpoint, store, settings.upload_timeout), job
+            )
             named = named_checkpoint(settings.resume_from_checkpoint, store, settings.upload_timeout)
             manifest = named.manifest()
             require_same_run(manifest.identity, manifest.settings, job, named.url)
@@ -123,7 +125,10 @@ def _next_attempt(store: Store, job: Job, previous: Record | None) -> Record | N
                 "Put one back, or to start over remove the whole output or choose another --output_dir."
             )
         if exported:
-            raise BadInput(f"{store.url()} holds a model, which this run would replace. Choose another --output_dir.")
+            raise BadInput(f"{store.url()} holds a model already, in {exported[0]}. Choose another --output_dir.")
+        for saved in () if settings.pretrained_lora_name_or_path else find_checkpoints(store).values():
+            refuse_scripts_checkpoint(saved, job)
+    owns = take_names(store, job, previous, newest)
 
     previous = previous or Record(run=secrets.token_hex(8), state="stopped")
     step = newest.step if newest else previous.step
@@ -142,7 +147,20 @@ def _next_attempt(store: Store, job: Job, previous: Record | None) -> Record | N
         progress=progress,
         identity=identity_of(job),
         settings=settings.model_dump(mode="json"),
+        photos=photos_digest(job),
+        owns=owns,
     )
+
+
+def _require_work_or_no_change(store: Store, job: Job, previous: Record | None, newest: Manifest | None) -> None:
+    """Old weights must never pass for the result of new photos or settings."""
+    last, goes_on = job.settings.max_train_steps, job.settings.resume_from_checkpoint == "latest"
+    if previous and previous.state == "finished":
+        if previous.step >= last and (goes_on or _is_finished(previous, job)):
+            photos = previous.photos or (newest.photos if newest else None)
+            require_same_result(previous.settings, photos, job, store.url(), previous.step)
+    elif newest and newest.step >= last and goes_on:  # ending a run early, at the step that it has reached, is fine
+        require_same_result(newest.settings | {"max_train_steps": last}, newest.photos, job, store.url(), newest.step)
 
 
 def _is_finished(record: Record, job: Job) -> bool:
@@ -152,10 +170,6 @@ def _is_finished(record: Record, job: Job) -> bool:
         deciding += ["resume_from_checkpoint", *recipe_changes(record.settings, job).keys() - {"max_train_steps"}]
     unchanged = all(record.settings.get(name, ours[name]) == ours[name] for name in deciding)
     return record.state == "finished" and record.step >= job.settings.max_train_steps and unchanged
-
-
-def _has_export(store: Store) -> bool:
-    return any(marker in store.list(marker) for marker in EXPORT_MARKERS)
 
 
 def _progress(store: Store, job: Job, step: int) -> dict[str, int]:
@@ -185,7 +199,8 @@ def _release(lease: Lease, step: int, state: State, cause: str | None) -> None:
     try:
         if state != "finished" and (newest := next(complete_manifests(lease.store), None)):
             step = newest.step
-        lease.release(state=state, cause=cause, step=step)
+        card = card_digest(lease.store) if state == "finished" else None
+        lease.release(state=state, cause=cause, step=step, card=card)
     except Failure as error:  # the lease runs out by itself, and the next attempt sees what was stored
         lease.stop_renewing()
         log.warning("Could not record that the run has %s. %s", state, error)

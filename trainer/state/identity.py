@@ -13,6 +13,8 @@ from ..job import Job
 
 # Between them these make the global batch, or the length of the run, which have notices of their own.
 DERIVED = {"train_batch_size", "gradient_accumulation_steps", "global_batch_size", "num_train_epochs"}
+INERT = {"sample_batch_size", "lora_alpha", "lora_layers"}
+"""Of no effect on the weights, or held to their meaning by the identity, however they are spelled."""
 RECIPE = [
     name
     for group in (TrainingSettings, ObjectiveSettings, DataSettings)
@@ -69,5 +71,33 @@ def recipe_changes(settings: Mapping[str, Any], job: Job) -> dict[str, str]:
     return {
         name: f"--{name} was {settings[name]!r} and is now {ours[name]!r}"
         for name in RECIPE
-        if name in settings and settings[name] != ours[name]
+        if name in settings and _placeless(settings[name]) != _placeless(ours[name])
     }
+
+
+def require_same_result(settings: Mapping[str, Any], photos: str | None, job: Job, url: str, step: int) -> None:
+    """With no step left to take, refuse a job that asks for other weights than those that `settings` have made."""
+    ours = job.settings.model_dump(mode="json")
+    batch = ["global_batch_size"] if ours["global_batch_size"] else ["train_batch_size", "gradient_accumulation_steps"]
+    differences = [text for name, text in recipe_changes(settings, job).items() if name not in INERT] + [
+        f"--{name} was {settings[name]!r} and is now {ours[name]!r}"
+        for name in (*batch, "pretrained_lora_name_or_path")
+        if settings.get(name, ours[name]) != ours[name]
+    ]
+    if photos and photos != photos_digest(job):
+        differences.insert(0, "it was trained on other photos or captions")
+    if differences:
+        raise BadInput(
+            f"{url} has taken all of its {step} steps, so nothing would be trained, yet {'; '.join(differences)}. "
+            f"Choose another --output_dir to train anew, or a --max_train_steps above {step} to go on from these "
+            "weights. `dreamfleet export` writes out those of an earlier checkpoint."
+        )
+
+
+def _placeless(value: Any) -> Any:
+    """Subjects, less their folders: photos may move, and their digest tells whether they are the same."""
+    if isinstance(value, list):
+        return list(map(_placeless, value))
+    if isinstance(value, dict):
+        return {key: each for key, each in value.items() if not key.endswith("_dir") and each is not None}
+    return value

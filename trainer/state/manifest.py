@@ -1,4 +1,4 @@
-"""A checkpoint's manifest: a stored format, described in docs/checkpoints.md. Add fields, and change none."""
+"""A checkpoint's manifest: a stored format, described in docs/format.md. Add fields, and change none."""
 
 import hashlib
 import json

@@ -10,7 +10,10 @@ from ..base.storage.locations import is_remote, open_store
 from ..base.storage.retry import RetryPolicy, open_with_retries
 from ..job import Job
 
+CARD = "README.md"
+PAGE = "report.html"
 METRICS = "metrics.jsonl"
+ATTEMPTS = "attempts.jsonl"
 PREVIEWS = "samples/previews.jsonl"
 PIPELINE_INDEX = "model_index.json"
 EXPORT_MARKERS = (PIPELINE_INDEX, "pytorch_lora_weights.safetensors")

@@ -65,6 +65,12 @@ class Record(Stored):
     """The most class images, previews and cached tensors that any attempt at `first_step` began with."""
     identity: dict[str, Any] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
+    photos: str | None = None
+    """A digest of the photos and captions, as in a manifest."""
+    owns: list[str] = Field(default_factory=list)
+    """The names in the output that any attempt was free to write."""
+    card: str | None = None
+    """The SHA-256 of the model card, as a finished run left it."""
     holder: Holder | None = None
 
     @classmethod

@@ -19,6 +19,10 @@ MAX_SKIPPED = {"fp16": 30}
 USUAL_MAX_SKIPPED = 10
 
 
+class Diverged(Failure):
+    """The weights are of no use. The loop adds what became of them, and what to do."""
+
+
 @dataclass(frozen=True)
 class _Pending:
     step: int
@@ -32,6 +36,10 @@ class Meter:
         self._job, self._device, self._report = job, device, report
         self._pending: _Pending | None = None
         self._skipped = 0
+        self.last_update: int | None = None
+        """The latest step of this attempt that was not skipped."""
+        self.is_failing = False
+        """Whether the latest step was skipped, and not merely for an overflow that fp16's loss scale will cure."""
         self._since = time.perf_counter()
 
     def record(self, step: int, results: Tensor, known: Metrics) -> None:
@@ -59,21 +67,20 @@ class Meter:
         row["seconds"] = time.perf_counter() - self._since
         row["images_per_second"] = self._job.global_batch_size / row["seconds"]
         self.restart_clock()
+        self._watch(pending.step, row)
         self._report(pending.step, row)
-        self._watch(pending.step, row["grad_norm"])
+        if self._skipped >= MAX_SKIPPED.get(self._job.settings.mixed_precision, USUAL_MAX_SKIPPED):
+            raise Diverged(
+                f"The gradients were not finite for {self._skipped} steps in a row, up to step {pending.step}"
+            )
 
     def restart_clock(self) -> None:
         """Leave out of the next step's time what was done since the last: a preview, a checkpoint."""
         self._since = time.perf_counter()
 
-    def _watch(self, step: int, norm: float) -> None:
-        self._skipped = 0 if math.isfinite(norm) else self._skipped + 1
-        if self._skipped >= MAX_SKIPPED.get(self._job.settings.mixed_precision, USUAL_MAX_SKIPPED):
-            raise diverged(f"for {self._skipped} steps in a row, up to step {step}")
-
-
-def diverged(when: str) -> Failure:
-    return Failure(
-        f"The gradients were not finite {when}, so those steps changed nothing and no weights were exported. "
-        "Lower --learning_rate, use --mixed_precision bf16 in place of fp16, or check that the base model is intact."
-    )
+    def _watch(self, step: int, row: Metrics) -> None:
+        if math.isfinite(row["grad_norm"]) and math.isfinite(row["loss"]):
+            self._skipped, self.last_update, self.is_failing = 0, step, False
+        else:
+            self._skipped += 1
+            self.is_failing = self._job.settings.mixed_precision != "fp16" or not math.isfinite(row["loss"])

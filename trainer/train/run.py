@@ -28,7 +28,6 @@ from .class_images import with_class_images
 from .loop import Loop
 from .lora import StartingWeights
 from .memory import gpu_budget
-from .meter import diverged
 from .model import LOSSES, TrainingModel
 from .previews import Previews, preview_prompts
 from .runtime import Runtime
@@ -85,8 +84,6 @@ def _run(job: Job, runtime: Runtime, output: Output) -> None:
         fixed_noise_loss = partial(_fixed_noise_loss, networks, batches, world)
         previews = Previews(job, world, sampler, fixed_noise_loss, reporter, checkpoints)
         Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position).run()
-        if not engine.scalars()["updates"]:
-            raise diverged("at any step")
         exported = _export(job, world, engine, output)
         if reporter:
             reporter.finish(exported)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...base.errors import BadInput, Exit
 from ...base.storage import local_copy, open_with_retries, work_folders
+from ...base.storage.clashes import existing
 from ...cluster.gpus import visible_gpus
 from ...config import Parser, Settings, parse
 from ...data import Subject, gather_subjects
@@ -55,6 +56,7 @@ def main(argv: Sequence[str]) -> int:
     work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
     if settings.instance_data_dir == MADE_HERE:
         settings = settings.replace(instance_data_dir=str(draw_subject(work_dir / "demo-photos")))
+    _refuse_users_sheet(settings.output_dir)
     subject = _checked_subject(settings, cache_dir)
     if settings.pretrained_model_name_or_path == MADE_HERE:
         _refuse_earlier_demo(settings.output_dir)
@@ -79,6 +81,12 @@ def main(argv: Sequence[str]) -> int:
 def _photos_per_pass(settings: Settings) -> int:
     """Three, unless they do not divide a rank's share of the batch."""
     return math.gcd(3, (settings.global_batch_size or 1) // (settings.nproc_per_node or 1))
+
+
+def _refuse_users_sheet(output_dir: str) -> None:
+    store = open_with_retries(output_dir)
+    if existing(store, [SHEET]) and read_record(store) is None:
+        raise BadInput(f"{store.url(SHEET)} is not the demo's, which would replace it. Choose another --output_dir.")
 
 
 def _refuse_earlier_demo(output_dir: str) -> None:

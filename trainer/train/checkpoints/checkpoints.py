@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -175,6 +176,16 @@ class Checkpoints:
     def keep(self, *steps: int) -> None:
         """Spare the first of `steps` that is stored from pruning. Until one is, the one spared so far stays."""
         self._committer.favourites = list(dict.fromkeys([*steps, *self._committer.favourites]))
+
+    def trust(self, before: int) -> None:
+        """The weights of earlier steps are known to work. Until a checkpoint's are, it displaces none that does."""
+        self._committer.trusted_before = before
+
+    def withdraw(self, since: int) -> list[int]:
+        """Remove what this attempt saved from step `since` on. Returns the steps left, newest first. Collective."""
+        with suppress(GaveUp):
+            self._settle()
+        return self._committer.withdraw(since)
 
     def timings(self) -> dict[str, float]:
         """Of what has finished since the last call."""

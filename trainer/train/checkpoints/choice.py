@@ -80,10 +80,11 @@ def notices(manifest: Manifest, job: Job, tensors: Tensors) -> Iterator[str]:
     if manifest.photos != photos_digest(job):
         yield "The photos or their captions have changed; the run goes on with the new ones."
     if manifest.global_batch_size != job.global_batch_size:
+        unit = "epochs" if job.settings.num_train_epochs else "steps"
         yield (
             f"The global batch was {manifest.global_batch_size} on {manifest.world_size} rank(s), and is now "
-            f"{job.global_batch_size} on {job.world_size}. The run goes on from sample {manifest.samples}, with as "
-            f"many steps left as before. To hold the batch, pass --global_batch_size {manifest.global_batch_size}."
+            f"{job.global_batch_size} on {job.world_size}. The run goes on from sample {manifest.samples}, for the "
+            f"{unit} that are left. To hold the batch, pass --global_batch_size {manifest.global_batch_size}."
         )
     if EMA in tensors and EMA not in manifest.tensors:
         yield "The checkpoint has no moving average, so that starts from its weights."

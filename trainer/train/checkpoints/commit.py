@@ -1,6 +1,7 @@
 """From each rank's shard file to a checkpoint that counts, with no disk in common unless the output is one."""
 
 import logging
+import math
 import socket
 from functools import partial
 
@@ -34,6 +35,9 @@ class Committer:
         """The step that --resume_from_checkpoint names, which is not pruned."""
         self.favourites: list[int] = []
         """Best first. The first that is stored is not pruned."""
+        self.trusted_before: float = math.inf
+        self._saved: set[int] = set()
+        """By this attempt."""
         self._final: Manifest | None = None
         """The checkpoint that was resumed, if no save is to follow it."""
         self._superseded: set[int] = set()
@@ -58,6 +62,7 @@ class Committer:
     def commit(self, draft: Manifest, writer: ShardWriter | None, policy: RetryPolicy) -> int:
         """Returns the size of the checkpoint. Of `draft`, only the leader's counts."""
         durable = not self.output.is_remote
+        self._saved.add(draft.step)
         try:
             written = self.world.on_every_rank(lambda: [writer.finish(durable=durable)] if writer else [])
         except Failure:
@@ -75,6 +80,21 @@ class Committer:
             self.world.on_leader(partial(self._write_manifest, manifest))
         self.world.on_leader(partial(self._prune, manifest))
         return sum(file.size for file in manifest.files)
+
+    def withdraw(self, since: int) -> list[int]:
+        def withdraw() -> list[int]:
+            self._require_claim()
+            found = find_checkpoints(self.output.retrying_store)
+            for step in self._saved & found.keys():
+                if step >= since:
+                    found.pop(step).remove()
+            left = [step for step, saved in found.items() if saved.is_committed and step not in self._superseded]
+            self.output.stored_steps = frozenset(left)
+            return left
+
+        if self.output.is_remote:
+            self.discard_staged()
+        return self.world.on_leader(withdraw)
 
     def discard_staged(self) -> None:
         def discard() -> None:
@@ -142,6 +162,9 @@ class Committer:
             earlier = [step for step, saved in found.items() if saved.is_committed and step <= newest.step]
             earlier = [step for step in earlier if step not in self._superseded]
             kept = earlier[: self.job.settings.checkpoints_total_limit or None]
+            if not any(step < self.trusted_before for step in kept):
+                kept += [step for step in earlier if step >= self.trusted_before]
+                kept += [step for step in earlier if step < self.trusted_before][:1]
             favourite = next((step for step in self.favourites if step in earlier), None)
             kept += [step for step in earlier if step in (self.origin, favourite)]
             self.output.stored_steps = frozenset(kept)
