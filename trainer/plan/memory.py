@@ -54,7 +54,7 @@ class Footprint:
         value, stage, trained = work.bytes_per_value, layout.zero_stage, work.trained
         share = 1 / ranks if stage else 1
 
-        base = trained * value + work.frozen * value
+        base: float = (trained + work.frozen) * value
         if layout.fp8_frozen:
             base -= (work.frozen - work.outside_blocks) * (value - 1 - value / 256)
         weights = base * share if stage == 3 else base
