@@ -11,8 +11,9 @@ from .base.errors import BadInput, Exit, Failure
 
 COMMANDS = {
     "train": "Check the inputs, start or resume the run, and export the result.",
+    "batch": "Train many runs or a sweep, on workers that load the model once.",
     "plan": "Print what `train` would run, with no GPU and no weights.",
-    "status": "Show a run's state, step and checkpoints.",
+    "status": "Show a run's state, step and checkpoints, or a batch's runs.",
     "export": "Write usable weights from any checkpoint.",
     "sample": "Make pictures with a finished run.",
     "doctor": "Check this node: driver, GPUs, shared memory, disk, bucket and peers.",

@@ -1,9 +1,14 @@
-"""One rank of a training job. The launcher runs `python -m trainer.worker JOB_FILE`."""
+"""One rank of a job: `python -m trainer.worker JOB_FILE`. With no file it serves a batch, whose socket is its stdin."""
 
+import logging
 import os
+import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
+from .base.errors import Stopped
+from .cluster.channel import Channel
 from .cluster.heartbeat import serve
 from .cluster.signals import StopFlag
 
@@ -13,11 +18,29 @@ def work(stop: StopFlag) -> None:
     from .job import Job
 
     setup_logging(int(os.environ["RANK"]))
-    job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
+    files = sys.argv[1:] or _orders(stop)
+    jobs = (Job.model_validate_json(Path(file).read_bytes()) for file in files)
 
-    from .train.run import train
+    from .train.run import train, train_each
 
-    train(job, stop)
+    if sys.argv[1:]:
+        train(next(jobs), stop)
+    else:
+        train_each(jobs, stop)
+
+
+def _orders(stop: StopFlag) -> Iterator[str]:
+    """Job files. To ask for the next is to say that the last is done."""
+    launcher = Channel(socket.socket(fileno=os.dup(0)))
+    while True:
+        launcher.send("idle")
+        while not (orders := launcher.poll()):
+            if stop.wait(0.01):
+                raise Stopped("Stopped before the run began.")
+        (order,) = orders
+        for handler in logging.getLogger().handlers:  # a node's workers share one log
+            handler.setFormatter(logging.Formatter("%(run)s: %(message)s", defaults={"run": order["name"]}))
+        yield order["file"]
 
 
 if __name__ == "__main__":

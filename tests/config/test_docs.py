@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from docs import settings as reference
 from tests.harness import job_for
 from trainer.cli import split_command
+from trainer.commands.batch import launcher, survey
 from trainer.config import Parser
 from trainer.config.fields import SETTINGS
 from trainer.config.foreign.translation import translate
@@ -63,8 +64,10 @@ def check_command(argv, monkeypatch):
     command, arguments = split_command(argv)
     if {"--help", "--version"} & set(arguments):
         return
-    if command in ("train", "plan", "doctor", "demo"):
-        parser = Parser(prog=command)
+    if command in ("train", "batch", "plan", "doctor", "demo"):
+        parser = launcher.parser() if command == "batch" else Parser(prog=command)
+        if command == "plan" and survey.names_runs(arguments):
+            parser.add_argument("runs")
         if own := {"plan": "--json", "doctor": "--train"}.get(command):
             parser.add_argument(own, action="store_true")
         for name, choice in translate(read_flags(arguments, parser)[0]).items():

@@ -34,7 +34,7 @@ def admit(namespace, spec: dict) -> None:
     namespace.kubectl("create", "--dry-run=server", "--warnings-as-errors", "--filename=-", input=json.dumps(job))
 
 
-@pytest.mark.parametrize("overlay", ["cpu", "volume", "kueue", "jobset", "kubeflow"])
+@pytest.mark.parametrize("overlay", ["batch", "cpu", "volume", "kueue", "jobset", "kubeflow"])
 def test_pods_are_admitted_as_restricted(restricted, overlay):
     admit(restricted, job_spec(render(K8S / "overlays" / overlay)))
 

@@ -106,7 +106,8 @@ def _watch(
 
 
 class Worker:
-    def __init__(self, command: Sequence[str], environ: dict[str, str]) -> None:
+    def __init__(self, command: Sequence[str], environ: dict[str, str], stdin: socket.socket | None = None) -> None:
+        self.has_reported = False
         self.name = f"Rank {environ['RANK']}"
         self._has_peers = environ["WORLD_SIZE"] != "1"
         ours, theirs = socket.socketpair()
@@ -116,7 +117,7 @@ class Worker:
                 command,
                 env=environ | {DESCRIPTOR: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
+                stdin=stdin.fileno() if stdin else subprocess.DEVNULL,
                 start_new_session=True,
             )
         self.channel = Channel(ours)
@@ -127,6 +128,7 @@ class Worker:
         """How it ended, if it has."""
         code = self.process.poll()
         for message in self.channel.poll():
+            self.has_reported = True
             self.kill()
             return Outcome.load(message["outcome"])
         if code is not None:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from ..base.console import setup_logging
 from ..base.errors import BadInput, Failure, Stopped
+from ..base.storage import open_store
 from ..cluster.agreement import check_shared_output, facts_of
 from ..cluster.compatibility import require_usable_gpus
 from ..cluster.ending import coordinated, record
@@ -50,7 +51,7 @@ def train(settings: Settings, stop: StopFlag) -> None:
             store_refusal(settings.output_dir, str(failure))
         raise
     if not placement.launcher:
-        withdraw_refusal(settings.output_dir)
+        withdraw_refusal(open_store(settings.output_dir))
     if not placement.local_rank:  # every node's log ends with what happened, though only the first logs progress
         print(f"dreamfleet: finished: The result is in {settings.output_dir}", file=sys.stderr)
 

@@ -16,13 +16,17 @@ from ..plan import summary
 from ..plan.deepspeed import deepspeed_config
 from ..plan.memory import GIB
 from ..plan.prepare import prepare
+from .batch import survey
 from .launch import require_gpus
 
 log = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser(prog="dreamfleet plan", description="Show what `train` would run with these settings.")
+    if survey.names_runs(argv):
+        return survey.plan(argv)
+    about = "Show what `train` would run with these settings. `dreamfleet plan RUNS` checks every run of a batch."
+    parser = Parser(prog="dreamfleet plan", description=about)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     settings, options = parse(argv, parser)
     placement = find_placement(settings)

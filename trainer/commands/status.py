@@ -1,6 +1,7 @@
 """`dreamfleet status OUTPUT_DIR`: how a run stands, from its output alone."""
 
 import json
+from pathlib import Path
 
 from ..base.console import duration
 from ..base.errors import Exit
@@ -8,15 +9,23 @@ from ..base.storage import open_store
 from ..config import Parser
 from ..report.standing import Standing, no_standing, read_standing
 from ..state.status import NoRun
+from .batch import survey
+from .batch.source import SUFFIXES
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(prog="dreamfleet status", description="Show a run's state, step and checkpoints.")
-    parser.add_argument("output_dir", metavar="OUTPUT_DIR", help="The run's folder or s3:// URL.")
+    parser.add_argument("output_dir", metavar="OUTPUT_DIR", help="The run's folder or s3:// URL, or a file of runs.")
+    parser.add_argument("--batch", action="store_true", help="The folder or URL holds a batch's config files.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, for scripts.")
     try:
         arguments = parser.parse_args(argv)
-        standing = read_standing(open_store(arguments.output_dir))
+        location = arguments.output_dir
+        if arguments.batch or (location.endswith(SUFFIXES) and Path(location).is_file()):
+            batch = survey.status(list(survey.standings(location).values()))
+            print(json.dumps(batch, indent=2) if arguments.json else survey.table(batch))
+            return Exit.FINISHED
+        standing = read_standing(open_store(location))
     except Exception as error:
         if "--json" in argv:
             print(json.dumps(no_standing("absent" if isinstance(error, NoRun) else "unknown", str(error)), indent=2))

@@ -55,9 +55,8 @@ def read_refusal(store: Store, record: Record | None) -> Refusal | None:
     return refusal if refusal.attempt == (record.attempt if record else 0) else None
 
 
-def withdraw_refusal(output_dir: str) -> None:
+def withdraw_refusal(store: Store) -> None:
     """For a job that finds its run finished, and so makes no attempt."""
-    store = open_store(output_dir)
     try:
         if store.list(REFUSAL):
             store.delete([REFUSAL])

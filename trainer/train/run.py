@@ -1,7 +1,7 @@
 """A run, in order: prompts, weights, class images, checkpoint, latents, training, export."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
@@ -44,6 +44,15 @@ def train(job: Job, stop: Flag) -> None:
     runtime = Runtime(World.join(), job.nodes, stop)
     run(job, runtime)
     runtime.world.leave()
+
+
+def train_each(jobs: Iterable[Job], stop: Flag) -> None:
+    """Be a worker of a batch, alone on its GPU."""
+    runtime = Runtime(World.join(), 1, stop)
+    for job in jobs:
+        run(job, runtime)
+        if runtime.world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
 
 
 def run(job: Job, runtime: Runtime) -> None:

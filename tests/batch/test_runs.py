@@ -1,0 +1,95 @@
+"""From files to runs, and what `plan` and `status` say of them."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from trainer import cli
+from trainer.base.errors import BadInput
+from trainer.base.storage.folder import FolderStore
+from trainer.cluster import warm
+from trainer.cluster.signals import StopFlag
+from trainer.commands.batch.backlog import Backlog
+from trainer.commands.batch.source import Source
+from trainer.config import Parser, load_settings
+from trainer.config.runs import read_shared
+
+
+def read(file, *flags):
+    return Source(str(file), read_shared(flags, Parser())[1]).read()
+
+
+def test_each_run_has_the_settings_that_train_would_read(tmp_path):
+    (tmp_path / "ada").mkdir()
+    top = "pretrained_model_name_or_path: a/b\ninstance_prompt: sks\nmax_train_steps: 9\nrank: 4\nseed: 1\n"
+    (tmp_path / "runs.yaml").write_text(
+        f"{top}output_dir: out/{{instance_data_dir}}-{{learning_rate}}\nsweep:\n  learning-rate: [1.0e-4, 4e-4]\n"
+        "runs:\n- {instance_data_dir: ada, num_train_epochs: 2}\n- {instance_data_dir: s3://in/rex}"
+    )
+    runs = read(tmp_path / "runs.yaml", "--seed=7")
+    outputs = ["out/ada-1.0e-4", "out/ada-4e-4", "out/s3-in-rex-1.0e-4", "out/s3-in-rex-4e-4"]
+    assert [run.output_dir for run in runs] == outputs
+    (tmp_path / "one.yaml").write_text(f"{top}instance_data_dir: ada\noutput_dir: out/ada-4e-4\nlearning_rate: 4e-4")
+    assert runs[1].settings == load_settings([f"--config={tmp_path}/one.yaml", "--seed=7", "--num_train_epochs=2"])
+
+
+def test_runs_on_one_base_are_brought_together(runs_file):
+    bases = [{"pretrained_model_name_or_path": name, "seed": seed} for seed, name in enumerate("babab")]
+    assert [run.settings.seed for run in read(runs_file(*bases))] == [0, 2, 4, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("top", "words"),
+    [
+        ({"sweep": {"seed": [1, 2]}}, "already the output of"),
+        ({"sweep": {"seed": 1}}, "list of values"),
+        ({"sweep": {"sede": [1]}}, "seed"),
+        ({"sweep": {name: list(range(30)) for name in ("seed", "rank", "repeats")}}, "27,000 runs"),
+        ({"runs": []}, "should be a list"),
+        ({"run": [{}]}, "runs"),
+    ],
+)
+def test_a_mistake_that_concerns_all_refuses_the_file(runs_file, top, words):
+    with pytest.raises(BadInput, match=words):
+        read(runs_file(**top))
+
+
+def test_plan_checks_every_run_and_writes_nothing(runs_file, tmp_path, capsys):
+    mistakes = {
+        "dreamfleet train": {"num_processes": 8},
+        "no setting rnak": {"rnak": 4},
+        "/no/photos": {"instance_data_dir": "/no/photos"},
+        "{rate}": {"output_dir": "out-{rate}"},
+    }
+    file = runs_file({"train_batch_size": 2}, {"max_train_steps": 7}, *mistakes.values())
+    assert cli.main(["plan", file, "--json"]) == 2
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["refused"], plan["steps"], plan["samples"]) == (4, 10, 13)
+    assert all(sum(words in (run["cause"] or "") for run in plan["runs"]) == 1 for words in mistakes)
+    assert sum(bool(run["output_dir"]) for run in plan["runs"]) == 5 and not list(tmp_path.glob("out*"))
+    assert cli.main(["plan", runs_file({})]) == 0 and "1 runs, 0 refused" in capsys.readouterr().out
+    assert cli.main(["status", runs_file({})]) == 0 and "1 waiting" in capsys.readouterr().out
+
+
+def test_finding_the_next_run_costs_the_same_in_any_batch(runs_file, monkeypatch):
+    def requests(runs):
+        counts.clear()
+        backlog = Backlog(Source(runs_file(*[{}] * runs), {}), StopFlag(), wait=0, retry_failed=False)
+        backlog._consider(backlog._waiting.popleft())
+        assert Path(backlog.take().job.settings.output_dir).name == "out-0"
+        return counts.copy()
+
+    counts = Counter()
+    for name in ("read", "list"):
+        real = getattr(FolderStore, name)
+        monkeypatch.setattr(FolderStore, name, lambda *a, n=name, real=real: counts.update([n]) or real(*a))
+    assert requests(2) == requests(300) != Counter()
+
+
+@pytest.mark.parametrize(("listed", "third"), [(None, "2"), ("4, 6, GPU-ab", "GPU-ab")])
+def test_each_worker_sees_one_gpu(monkeypatch, listed, third):
+    monkeypatch.setattr(warm, "visible_gpus", lambda: [object()] * 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
+    assert warm._own_gpu(2) == {"CUDA_VISIBLE_DEVICES": third}

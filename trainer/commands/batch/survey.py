@@ -1,0 +1,118 @@
+"""`plan` and `status` for a whole batch."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ...base.console import duration
+from ...base.errors import BadInput, Exit, Failure
+from ...base.storage import is_remote
+from ...base.storage.many import open_one_of_many
+from ...cluster.sources import find_placement
+from ...cluster.warm import ALONE
+from ...config import Parser
+from ...config.runs import Run, read_shared
+from ...plan import summary
+from ...plan.prepare import prepare
+from ...report.standing import Standing, no_standing, read_standing
+from ...state.status import NoRun
+from .source import SUFFIXES, Source
+
+log = logging.getLogger(__name__)
+
+READERS = 16
+
+
+def names_runs(argv: Sequence[str]) -> bool:
+    """Whether the arguments of `plan` begin with a batch."""
+    first = next((word for word in argv if word != "--json"), "-")
+    return not first.startswith("-") and (first.endswith(SUFFIXES) or is_remote(first) or Path(first).is_dir())
+
+
+def plan(argv: Sequence[str]) -> int:
+    parser = Parser(prog="dreamfleet plan", usage="%(prog)s RUNS [FLAGS]", description="Check every run of a batch.")
+    parser.add_argument("runs", metavar="RUNS")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    node, shared, options = read_shared(argv, parser)
+    find_placement(node)  # which hides the GPUs that are not to be used
+    plans = [_plan(run) for run in _runs(Source(options.runs, shared))]
+    refused = sum(bool(each["cause"]) for each in plans)
+    totals = {"refused": refused, **{name: sum(each[name] for each in plans) for name in ("steps", "samples")}}
+    if options.json:
+        print(json.dumps({"runs": plans, **totals}, indent=2))
+    else:
+        for each in plans:
+            print(f"{each['name']} -> {each['output_dir'] or '?'}\n  {each['summary'] or 'refused: ' + each['cause']}")
+        print(f"\n{len(plans)} runs, {refused} refused: {totals['steps']:,} steps of {totals['samples']:,} samples.")
+    return Exit.BAD_INPUT if refused else Exit.FINISHED
+
+
+def _plan(run: Run) -> dict[str, Any]:
+    known = {"name": run.name, "output_dir": run.output_dir}
+    try:
+        if not run.settings:
+            raise BadInput(run.refusal)
+        log.info("Checking %s", run.name)
+        job = prepare(run.settings, ALONE, weights=False)
+    except Failure as refusal:
+        absent = dict.fromkeys(("summary", "settings", "layout", "memory"))
+        return known | {"cause": str(refusal), "steps": 0, "samples": 0} | absent
+    return known | {
+        "cause": None,
+        "steps": job.settings.max_train_steps,
+        "samples": job.settings.max_train_steps * job.global_batch_size,
+        "summary": summary.headline(job),
+        "settings": job.settings.model_dump(mode="json"),
+        "layout": job.layout.model_dump(),
+        "memory": summary.memory(job),
+    }
+
+
+def standings(location: str) -> dict[Run, Standing]:
+    _, shared, _ = read_shared([], Parser())
+    runs = _runs(Source(location, shared))
+    with ThreadPoolExecutor(READERS) as threads:
+        return dict(zip(runs, threads.map(_standing, runs), strict=True))
+
+
+def _standing(run: Run) -> Standing:
+    try:
+        if not run.output_dir:
+            raise NoRun
+        standing = read_standing(open_one_of_many(run.output_dir))
+    except NoRun:
+        # What is amiss in a run that has an output may be made up for by the flags that `batch` is given.
+        standing = no_standing("waiting", None) if run.output_dir else no_standing("refused", run.refusal)
+    except Failure as error:
+        standing = no_standing("unknown", str(error))
+    return {"name": run.name, "output_dir": run.output_dir} | standing
+
+
+def status(runs: list[Standing]) -> dict[str, Any]:
+    gpu_seconds = round(sum(run["gpu_seconds"] or 0 for run in runs), 1)
+    return {"runs": runs, "counts": Counter(run["state"] for run in runs), "gpu_seconds": gpu_seconds}
+
+
+def table(batch: dict[str, Any]) -> str:
+    rows = [("OUTPUT", "STATE", "STEP", "BEST", "LIKENESS", "CAUSE")]
+    for run in batch["runs"]:
+        step = f"{run['step']}/{run['max_train_steps']}" if run["max_train_steps"] else ""
+        likeness = f"{run['scores']['subject_fidelity']:.3f}" if "subject_fidelity" in run["scores"] else ""
+        cause = " ".join((run["refusal"] or run["cause"] or "").split())
+        rows.append(
+            (run["output_dir"] or run["name"], run["state"], step, str(run["recommended_step"] or ""), likeness, cause)
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    tally = ", ".join(f"{count} {state}" for state, count in batch["counts"].items())
+    return "\n".join([*lines, "", f"{tally}; {duration(batch['gpu_seconds'])} of GPU time so far"])
+
+
+def _runs(source: Source) -> list[Run]:
+    if runs := source.read():
+        return runs
+    raise BadInput(f"{source.location} holds no .yaml, .yml or .json file.")
