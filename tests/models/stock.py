@@ -72,6 +72,9 @@ def add_lora(pipe, layers, rank=4, alpha=16):
     generator, weights = torch.Generator().manual_seed(0), {}
     for component, endings in layers.items():
         module = getattr(pipe, component)
+        if isinstance(endings, list) and "attn.to_out" in endings:  # for klein, diffusers names these in full
+            singles = [f"single_transformer_blocks.{block}.attn.to_out" for block in range(24)]
+            endings = [ending for ending in endings if ending != "attn.to_out"] + singles
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=endings), module)
         for name, parameter in module.named_parameters():
             if "lora_" in name:

@@ -1,17 +1,30 @@
+import json
 from functools import partial
 from types import SimpleNamespace
 
 import diffusers
+import peft
 import pytest
 import torch
 from diffusers.utils import convert_unet_state_dict_to_peft
 from peft.utils import get_peft_model_state_dict
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from benchmarks import architectures
 from tests.families.kinds import FIRST_KINDS, spec_of
 from tests.harness import train
-from tests.models.stock import add_lora, deltas, exported, opened, picture, pipeline, settings_for, usual_layers
+from tests.models.stock import (
+    add_lora,
+    deltas,
+    edit_json,
+    exported,
+    opened,
+    picture,
+    pipeline,
+    settings_for,
+    usual_layers,
+)
 from trainer.base.errors import BadInput
 from trainer.models.weights import BaseWeights
 
@@ -187,3 +200,102 @@ def test_training_at_a_rate_of_zero_exports_the_lora_it_started_from(lora, setti
     output = train(**settings("sd", pretrained_lora_name_or_path=start, learning_rate=0, max_train_steps=1))
     result = {name: delta for name, delta in deltas(load_file(output / NATIVE), 4).items() if delta.any()}
     torch.testing.assert_close(result, deltas(weights, 4))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True, "rank_pattern": {"to_v": 2}}])
+def test_a_peft_folder_changes_the_model_as_under_peft(options, continued, miniature, tmp_path):
+    torch.manual_seed(0)
+    patterns = {r"^mid_block\..*to_q": 3, "attn1.to_[qv]": 8}
+    config = peft.LoraConfig(
+        r=4, lora_alpha=32, target_modules=["to_q", "to_v"], alpha_pattern=patterns, init_lora_weights=False, **options
+    )
+    adapted = peft.get_peft_model(pipeline(miniature("sd")).unet, config)
+    adapted.save_pretrained(folder := tmp_path / "peft")
+    # The first pattern that fits wins, and saving has sorted them.
+    adapted = peft.PeftModel.from_pretrained(pipeline(miniature("sd")).unet, folder).base_model.model
+    expected = {
+        f"unet.{name}": module.get_delta_weight("default").detach()
+        for name, module in adapted.named_modules()
+        if isinstance(module, peft.tuners.lora.LoraLayer)
+    }
+    for location in (folder, folder / "adapter_model.safetensors"):
+        torch.testing.assert_close(continued("sd", location)[1], expected)
+    adapted.save_lora_adapter(tmp_path / "one-network")
+    torch.testing.assert_close(continued("sd", tmp_path / "one-network")[1], expected)
+
+    edit_json(
+        folder / "adapter_config.json",
+        lora_alpha=64,
+        alpha_pattern={key: 2 * patterns[key] for key in sorted(patterns)},
+    )
+    torch.testing.assert_close(continued("sd", folder, lora_alpha=4)[1], {k: 2 * v for k, v in expected.items()})
+    edit_json(folder / "adapter_config.json", init_lora_weights="pissa")
+    with pytest.raises(BadInput, match="pissa has changed"):
+        continued("sd", folder)
+    (folder / "adapter_config.json").unlink()
+    with pytest.raises(BadInput, match="holds its alpha"):
+        continued("sd", folder)
+
+
+def test_an_xlabs_lora_is_read_as_diffusers_reads_it(continued, tmp_path):
+    generator, file = torch.Generator().manual_seed(0), {}
+    layers = {f"double_blocks.1.processor.qkv_lora{stream}": (96, 32) for stream in "12"}
+    layers |= {f"double_blocks.0.processor.proj_lora{stream}": (32, 32) for stream in "12"}
+    layers |= {"single_blocks.1.processor.qkv_lora": (96, 32), "single_blocks.1.processor.proj_lora": (32, 160)}
+    for name, (rows, columns) in layers.items():
+        file[f"{name}.down.weight"] = torch.randn(2, columns, generator=generator)
+        file[f"{name}.up.weight"] = torch.randn(rows, 2, generator=generator)
+    save_file(file, tmp_path / "xlabs.safetensors")
+    expected = deltas(diffusers.FluxPipeline.lora_state_dict(file), 1)
+    assert len(expected) == 12
+    torch.testing.assert_close(continued("flux", tmp_path / "xlabs.safetensors")[1], expected)
+
+
+def test_what_is_no_plain_lora_is_refused_for_what_it_is(lora, continued, tmp_path):
+    lora("sd")
+    for key, cause in {
+        "bundle_emb.sks.string_to_param.*": "textual inversion",
+        "lora_unet_conv_in.hada_w1_a": "a LoHa",
+        "lora_unet_conv_in.diff_b": "whole weight or bias",
+    }.items():
+        save_file(load_file(tmp_path / "out" / KOHYA) | {key: torch.ones(1)}, tmp_path / "other.safetensors")
+        with pytest.raises(BadInput, match=cause) as refusal:
+            continued("sd", tmp_path / "other.safetensors")
+        assert "DoRA" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("kind", ["flux2"])
+def test_kleins_lora_has_the_output_layers_of_its_single_blocks(kind, settings):
+    singles = {f"transformer.single_transformer_blocks.{block}.attn.to_out" for block in (0, 1)}
+    usual, named = (
+        {name for name, delta in deltas(load_file(train(**job) / NATIVE), 1).items() if delta.any()}
+        for job in (settings(kind, rank=2), settings(kind, "named", rank=2, lora_layers="attn.to_out"))
+    )
+    assert named == singles < usual
+
+
+def test_the_kohya_copy_describes_its_run_and_no_location(miniature, continued, caplog, tmp_path):
+    weights = add_lora(pipeline(miniature("sd")), {"unet": ["to_q"]})
+    job = {"rank": 4, "lora_alpha": 16, "learning_rate": 3e-4, "resolution": 64, "prediction_type": "v_prediction"}
+    job |= {"output_dir": f"{tmp_path}/dog/", "instance_data_dir": str(tmp_path), "instance_prompt": 'sks "é", dog'}
+    exported(miniature("sd"), weights, tmp_path / "out", **job)
+    shown = safe_open(tmp_path / "out" / KOHYA, "pt").metadata()
+    assert (
+        shown.items()
+        >= {
+            "ss_network_dim": "4",
+            "ss_network_alpha": "16.0",
+            "ss_learning_rate": "0.0003",
+            "ss_resolution": "(64, 64)",
+            "ss_output_name": "dog",
+            "ss_sd_model_name": miniature("sd").name,
+            "ss_base_model_version": "sd_v1_v",
+            "modelspec.architecture": "stable-diffusion-v1/lora",
+            "modelspec.prediction_type": "v",
+            "modelspec.trigger_phrase": 'sks "é", dog',
+        }.items()
+    )
+    assert json.loads(shown["ss_tag_frequency"]) == {"dog": {'sks "é"': 1, "dog": 1}}
+    assert [key for key, value in shown.items() if "/" in value] == ["modelspec.architecture"]
+    continued("sd", tmp_path / "out")
+    assert "was trained for v_prediction" in caplog.text

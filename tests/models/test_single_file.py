@@ -205,3 +205,44 @@ def test_names_fit_the_real_architectures(kind, tmp_path):
             for tensors in (converters[component](network), network.state_dict())
         )
         assert converted == expected
+
+
+def renamed(tensors, within, names):
+    for old, new in names.items():
+        tensors = {key.replace(old, new) if within in key else key: value for key, value in tensors.items()}
+    return tensors
+
+
+def test_parts_that_converters_named_otherwise_are_read(one_file, miniature, tmp_path):
+    file, pipe = one_file("sdxl")
+    expected, tensors = stored(opened(file, tmp_path, base_pipeline=miniature("sdxl"))), load_file(file)
+    attention = {".q.": ".to_q.", ".k.": ".to_k.", ".v.": ".to_v.", ".proj_out.": ".to_out.0."}
+    mixed = {
+        key: value.squeeze() if "attn_1.to_" in key else value
+        for key, value in renamed(tensors, "mid.attn_1", attention).items()
+        if not key.endswith("text_projection")
+    }
+    mixed["conditioner.embedders.1.model.text_projection.weight"] = pipe.text_encoder_2.text_projection.weight.data
+    unconverted = {key: value for key, value in tensors.items() if not key.startswith("first_stage_model.")}
+    unconverted |= {f"vae.{name}": value for name, value in pipe.vae.state_dict().items()}
+    for name, content in {"mixed": mixed, "unconverted": unconverted}.items():
+        assert content.keys() != tensors.keys()
+        save_file(content, tmp_path / name)
+        assert_same(stored(opened(tmp_path / name, tmp_path, base_pipeline=miniature("sdxl"))), expected)
+
+
+def test_a_part_that_is_there_and_cannot_be_read_is_refused(one_file, miniature, tmp_path):
+    file, _ = one_file("sd")
+    tensors, bad = load_file(file), tmp_path / "bad.safetensors"
+    fp8 = {key: value.to(torch.float8_e4m3fn) for key, value in tensors.items() if key.startswith("cond_stage")}
+    for content, cause in [
+        (renamed(tensors, "cond_stage", {"fc1": "dense"}), r"lacks cond_stage.*fc1.*text_encoder cannot be read"),
+        (renamed(tensors, "cond_stage", {".transformer.": ".clip."}), "no place. Its text_encoder cannot be read"),
+        (tensors | fp8, "quantised.*text_encoder cannot be read"),
+        (renamed(tensors, "first_stage", {"stage_model.": "stage_model.inner."}), "VAE cannot be read"),
+    ]:
+        save_file(content, bad)
+        with pytest.raises(BadInput, match=cause):
+            opened(bad, tmp_path, base_pipeline=miniature("sd"))
+    model = opened(bad, tmp_path, base_pipeline=miniature("sd"), pretrained_vae_model_name_or_path=miniature("sd"))
+    assert model.fingerprint("vae") == opened(miniature("sd"), tmp_path).fingerprint("vae")

@@ -118,6 +118,26 @@ def vae(name: str, config: Config) -> Place:
     return Place(key, convolution=bool(re.search(r"attn_1\.(q|k|v|proj_out)\.weight", key)))
 
 
+VAE_ATTENTION = (
+    ("q", "to_q", "query"),
+    ("k", "to_k", "key"),
+    ("v", "to_v", "value"),
+    ("proj_out", "to_out.0", "proj_attn"),
+)
+
+
+def spellings(key: str) -> list[str]:
+    """What converters have made of a name.
+
+    Early files have no `text_model.` level, ComfyUI saves a norm's `scale` as `weight`, and a VAE's attention layers
+    go by any of the three sets of names that they have had.
+    """
+    if match := re.fullmatch(r"(.*coder\.mid(?:\.attn_1|_block\.attentions\.0))\.(.+)\.(weight|bias)", key):
+        layers = next((names for names in VAE_ATTENTION if match[2] in names), (match[2],))
+        return [f"{match[1]}.{layer}.{match[3]}" for layer in layers]
+    return [key, key.replace(".text_model.", "."), key.replace("_norm.scale", "_norm.weight")]
+
+
 VAE = Section(("first_stage_model.", "vae."), vae)
 T5 = Section(("text_encoders.t5xxl.transformer.",), unchanged, exported=False)
 CLIP_L = Section(("text_encoders.clip_l.transformer.",), clip)

@@ -14,6 +14,7 @@ from .headers import LFS_POINTER, describe_impostor
 
 INDEX = "model_index.json"
 LORA_FILE = "pytorch_lora_weights.safetensors"
+PEFT_STEM, PEFT_CONFIG = "adapter_model.", "adapter_config.json"
 FINGERPRINT = "_fingerprint"
 """In the index of a copy that `fetch` made. diffusers ignores keys that begin with an underscore."""
 

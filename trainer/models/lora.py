@@ -4,13 +4,12 @@ Files differ in their names for layers, in which layers they fuse, and in rank a
 become one file with the trainer's names and the run's one rank and alpha, which changes the model in the same way.
 """
 
-import json
+import logging
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,16 +18,33 @@ from ..base.errors import BadInput
 from ..base.seeds import derive_seed
 from ..config import Settings
 from ..families import naming
+from ..families.flux import xlabs
+from . import prediction
 from .cache import make_once
-from .headers import FLOATS, TensorFile, TensorInfo, is_safetensors, read_header
+from .headers import FLOATS, TensorFile, TensorInfo
 from .kohya import Layer, flatten, kohya_layers, layers
 from .layout import LORA_FILE
 from .model import InitialLora, Model
+from .peft_config import PeftConfig
 from .sources import locate
+
+log = logging.getLogger(__name__)
 
 Matrix = NDArray[np.float32]
 
-KEY = re.compile(r"(?P<layer>.+?)(?:\.alpha|[._]lora(?:_linear_layer)?[._](?P<half>A|B|down|up)(?:\.default)?\.weight)")
+KEY = re.compile(
+    r"(?P<layer>.+?)(?:\.alpha|"
+    r"(?:[._]lora(?:_linear_layer)?|(?<=_lora[12]))[._](?P<half>A|B|down|up)(?:\.default)?\.weight)"
+)
+NOT_PLAIN = {
+    "bundle_emb|emb_params|^clip_[lg]$": "a textual inversion embedding that its prompts need, and none is loaded here",
+    "dora_scale|magnitude_vector": "which makes it a DoRA",
+    "hada_": "which makes it a LoHa",
+    "lokr_": "which makes it a LoKr",
+    "oft_": "which makes it an OFT",
+    "lora_mid": "the core of a Tucker decomposition",
+    r"\.(diff|diff_b|bias)$": "a change to a whole weight or bias",
+}
 ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
 
 
@@ -48,9 +64,14 @@ def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
     path = source.only_file("LoRA", usual=LORA_FILE)
     tensors = source.tensors([path], weights=True)
     try:
-        adapters = read_adapters(tensors, model, source.label)
-    except (ValueError, TypeError) as error:
+        adapters = read_adapters(tensors, PeftConfig.of(source, path), model, source.label)
+    except (ValueError, TypeError, AttributeError, re.error) as error:
         raise BadInput(f"{source.label} is damaged: {error}. Download it again.") from None
+    theirs, ours = prediction.stated(source.metadata(path)), prediction.stated(prediction.as_metadata(model))
+    if theirs and ours and theirs != ours and not settings.prediction_type:
+        log.warning(
+            "%s was trained for %s, and %s says %s. See --prediction_type.", source.label, theirs, model.source, ours
+        )
 
     widest = max(len(adapter.down) for adapter in adapters.values())
     rank = settings.rank if settings.given("rank") else widest
@@ -63,21 +84,21 @@ def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
     def make(folder: Path) -> None:
         _write(folder / LORA_FILE, adapters, rank, alpha, settings.seed)
 
-    recipe = (list(adapters), rank, alpha, settings.seed)
+    recipe = ({name: adapter.scale for name, adapter in adapters.items()}, rank, alpha, settings.seed)
     folder = make_once(cache_dir, recipe, [info.file for info in tensors.values()], make)
     endings = {component: _endings(model, component, list(adapters)) for component in model.spec.networks}
     return InitialLora(file=folder / LORA_FILE, rank=rank, alpha=alpha, layers=endings)
 
 
-def read_adapters(tensors: dict[str, TensorInfo], model: Model, label: str) -> dict[str, Adapter]:
+def read_adapters(tensors: dict[str, TensorInfo], config: PeftConfig, model: Model, label: str) -> dict[str, Adapter]:
     """The file's adapters, by `<component>.<module>`."""
     known, stored = _known_layers(model), dict[str, dict[str, TensorInfo]]()
     for key, info in tensors.items():
         if not (match := KEY.fullmatch(key)):
-            raise BadInput(f"{label} is not a plain LoRA: it holds {key}. DoRA, LoHa and LoKr cannot be continued.")
+            kind = next((kind for sign, kind in NOT_PLAIN.items() if re.search(sign, key)), "which is no adapter's")
+            raise BadInput(f"{label} is not a plain LoRA: it holds {key}, {kind}. Use a LoRA without such tensors.")
         stored.setdefault(match["layer"], {})[ROLES[match["half"]]] = info
 
-    configs = _peft_configs(tensors)
     adapters: dict[str, Adapter] = {}
     for name, roles in stored.items():
         # diffusers once kept adapters in attention processors, where `to_out.0` was `to_out`.
@@ -90,19 +111,27 @@ def read_adapters(tensors: dict[str, TensorInfo], model: Model, label: str) -> d
         rows, columns = sum(shape[0] for shape in layer.shapes), math.prod(layer.shapes[0][1:])
         if not len(down) or down.shape[1] != columns or up.shape != (rows, len(down)):
             raise BadInput(f"In {label}, {name} does not fit {model.source}: the LoRA is for another model.")
-        alpha = _matrix(roles["alpha"], label).item() if "alpha" in roles else _peft_alpha(configs, layer, len(down))
-        adapters |= _split(layer, down, up, alpha / len(down) or 1.0)  # for kohya, 0 means unscaled
+        if "alpha" in roles:
+            scale = _matrix(roles["alpha"], label).item() / len(down) or 1.0  # for kohya, 0 means unscaled
+        else:
+            scale = config.scale(layer.component, layer.modules[0], len(down))
+        if not math.isfinite(scale) or not scale:
+            raise ValueError(f"its config scales {name} by {scale}")
+        adapters |= _split(layer, down, up, scale)
     if not adapters:
         raise BadInput(f"{label} holds no LoRA.")
     return adapters
 
 
 def _known_layers(model: Model) -> dict[str, Layer]:
-    """Layers under the names that kohya, OneTrainer, ai-toolkit, peft and diffusers give them, flattened."""
+    """Layers under the names that kohya, OneTrainer, ai-toolkit, XLabs, peft and diffusers give them, flattened."""
     known = kohya_layers(model)
     for name, layer in list(known.items()):
         known[re.sub("^lora_te1?_", "lora_te_" if name.startswith("lora_te1") else "lora_te1_", name)] = layer
         known[name.replace("lora_unet_", "diffusion_model_")] = layer
+    for layer in layers(model, model.denoiser, xlabs.place):
+        for prefix in ("", "diffusion_model."):
+            known.setdefault(flatten(prefix + layer.path), layer)
     for layer in layers(model, model.denoiser, naming.unchanged):
         for prefix in ("", f"{model.denoiser}.", f"lora_{model.denoiser}.", "base_model.model."):
             known[flatten(prefix + layer.path)] = layer
@@ -110,6 +139,8 @@ def _known_layers(model: Model) -> dict[str, Layer]:
         for layer in layers(model, encoder, naming.clip):
             for path in (layer.path, layer.path.removeprefix("text_model.")):
                 known[flatten(f"{encoder}.{path}")] = layer
+                if len(model.trainable_text_encoders) == 1:  # PEFT does not say which one it saved
+                    known[flatten(f"base_model.model.{path}")] = layer
     return known
 
 
@@ -123,20 +154,6 @@ def _matrix(info: TensorInfo, label: str) -> Matrix:
     if not np.isfinite(values).all():
         raise BadInput(f"{label} holds values that are not finite: its training diverged. Use an earlier one.")
     return values.reshape(math.prod(info.shape[:1]), math.prod(info.shape[1:]))
-
-
-def _peft_configs(tensors: dict[str, TensorInfo]) -> dict[str, Any]:
-    file = next((info.file for info in tensors.values()), Path())
-    metadata = read_header(file).metadata if tensors and is_safetensors(file) else {}
-    return dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
-
-
-def _peft_alpha(configs: dict[str, Any], layer: Layer, rank: int) -> float:
-    alpha = configs.get(f"{layer.component}.lora_alpha", rank)
-    for ending, special in (configs.get(f"{layer.component}.alpha_pattern") or {}).items():
-        if _matches(layer.modules[0], ending.lstrip("^")):
-            alpha = special
-    return float(alpha * (math.sqrt(rank) if configs.get(f"{layer.component}.use_rslora") else 1))
 
 
 def _split(layer: Layer, down: Matrix, up: Matrix, scale: float) -> dict[str, Adapter]:

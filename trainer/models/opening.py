@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..base.errors import BadInput, Failure
 from ..config import Settings
 from ..families import SPECS
-from . import cache, layout, single_file
+from . import cache, layout, prediction, single_file
 from .checks import check_configs, check_model, check_settings, identify
 from .headers import TensorInfo
 from .lazy import LazyTensor
@@ -28,6 +29,7 @@ def open_model(settings: Settings, cache_dir: Path, *, weights: bool = True) -> 
         revision=settings.revision,
         base_pipeline=settings.base_pipeline,
         vae=settings.pretrained_vae_model_name_or_path,
+        prediction_type=settings.prediction_type,
     )
     if not settings.pretrained_lora_name_or_path:
         return model
@@ -57,18 +59,26 @@ class Opener:
 
     @_file_errors()
     def open(
-        self, location: str, *, revision: str | None = None, base_pipeline: str | None = None, vae: str | None = None
+        self,
+        location: str,
+        *,
+        revision: str | None = None,
+        base_pipeline: str | None = None,
+        vae: str | None = None,
+        prediction_type: str | None = None,
     ) -> Model:
         source = locate(location, self.cache_dir, revision)
+        changes: dict[str, Any] = {}
         if source.file or layout.INDEX not in source.files_in():
-            tensors = self._read_single_file(source)
+            tensors, metadata = self._read_single_file(source)
+            changes = prediction.scheduler_changes(tensors, metadata)
             pipeline = locate(base_pipeline or single_file.usual_pipeline(tensors, location), self.cache_dir)
             self._tell(
                 logging.INFO, f"{location} is a single file: taking configs and tokenizers from {pipeline.label}"
             )
             outline = self._outline(pipeline)
             components = list(outline.spec.components)
-            entries = self._unpack(tensors, location, pipeline, outline)
+            entries = self._unpack(tensors, location, pipeline, outline, with_vae=not vae)
         elif base_pipeline:
             raise BadInput(f"--base_pipeline is for single files, and {location} is a whole pipeline. Leave it out.")
         else:
@@ -76,6 +86,7 @@ class Opener:
             components = [*outline.spec.components, *self._extras(source, outline)]
             entries = {name: source.fetch([name]) / name for name in filter(layout.is_notice, source.files_in())}
 
+        entries |= self._other_scheduler(outline, changes, prediction_type)
         if vae:
             entries["vae"] = self._other_vae(locate(vae, self.cache_dir), pipeline, outline)
         for name in components:
@@ -113,14 +124,14 @@ class Opener:
         """`train` opens a model twice, first without its weights."""
         log.log(level if self.weights else logging.DEBUG, "%s", message)
 
-    def _read_single_file(self, source: Source) -> dict[str, TensorInfo]:
+    def _read_single_file(self, source: Source) -> tuple[dict[str, TensorInfo], dict[str, str]]:
         if not source.file and "config.json" in source.files_in():
             raise BadInput(
                 f"{source.label} is one component of a model. Name the pipeline, which has a {layout.INDEX}."
             )
         path = source.only_file(f"model: neither a {layout.INDEX} nor a .safetensors file")
         single_file.check_kind(source.tensors([path], weights=False), source.label)
-        return source.tensors([path], weights=self.weights)
+        return source.tensors([path], weights=self.weights), source.metadata(path)
 
     def _weight_paths(self, source: Source, folder: str) -> list[str]:
         names = layout.weight_files(source.files_in(folder), self.variant)
@@ -144,25 +155,48 @@ class Opener:
         tensors = {name: LazyTensor.of(info) for name, info in source.tensors(paths, weights=self.weights).items()}
         return self._convert(configs, stem, tensors)
 
-    def _unpack(self, tensors: dict[str, TensorInfo], label: str, pipeline: Source, outline: Model) -> dict[str, Path]:
-        """The folders of those components that a single file holds."""
-        folders = {}
-        for name, section in outline.spec.sections(outline.config(outline.denoiser)).items():
+    def _unpack(
+        self, tensors: dict[str, TensorInfo], label: str, pipeline: Source, outline: Model, *, with_vae: bool
+    ) -> dict[str, Path]:
+        """The folders of those components that a single file holds. The pipeline's stand in only for absent ones."""
+        folders, sections = {}, outline.spec.sections(outline.config(outline.denoiser))
+        never_tuned = set(outline.text_encoders) - set(outline.trainable_text_encoders)
+        for name, section in sections.items():
+            if name == "vae" and not with_vae:
+                continue
+            if name in never_tuned and any(info.itemsize == 1 for info in single_file.held(tensors, section).values()):
+                self._tell(logging.WARNING, f"The {name} in {label} is quantised, so that of {pipeline.label} is used.")
+                continue
             wanted = pipeline.tensors(self._weight_paths(pipeline, name), weights=False)
             try:
                 extracted = single_file.extract(tensors, section, wanted, outline.config(name), label)
                 if name == outline.denoiser:
                     single_file.check_denoiser(tensors, extracted, label)
             except BadInput as error:
-                if name == outline.denoiser:
-                    raise BadInput(f"{error} It is not like {pipeline.label}: see --base_pipeline.") from None
-                self._tell(logging.WARNING, f"{error} The {name} of {pipeline.label} is used instead.")
-                continue
+                advice = {
+                    outline.denoiser: f"It is not like {pipeline.label}: see --base_pipeline.",
+                    "vae": "Its VAE cannot be read: give another as --pretrained_vae_model_name_or_path.",
+                }
+                raise BadInput(f"{error} {advice.get(name, _unreadable(name))}") from None
             if extracted:
                 folders[name] = self._convert(outline.folder(name), outline.weights_stem(name), extracted)
-        if changes := single_file.scheduler_changes(tensors):
-            folders["scheduler"] = cache.amend(outline.config_file("scheduler"), changes, self.cache_dir)
+
+        stray = single_file.stray_text_encoder(tensors, sections.values())
+        for name in [name for name in outline.text_encoders if stray and name not in folders]:
+            if name not in never_tuned:
+                raise BadInput(f"{label} has {stray}, for which there is no place. {_unreadable(name)}")
+            self._tell(logging.WARNING, f"{stray} in {label} is not read: the {name} of {pipeline.label} is used.")
         return folders
+
+    def _other_scheduler(self, outline: Model, changes: dict[str, Any], prediction_type: str | None) -> dict[str, Path]:
+        if outline.spec.objective != "diffusion":  # kohya writes a prediction type into flow models' headers too
+            if prediction_type:
+                raise BadInput(f"{outline.spec.title} is a flow model, and has no --prediction_type. Leave it out.")
+            return {}
+        changes = changes | ({"prediction_type": prediction_type} if prediction_type else {})
+        if changes.items() <= ({"prediction_type": "epsilon"} | outline.config("scheduler")).items():
+            return {}
+        return {"scheduler": cache.amend(outline.config_file("scheduler"), changes, self.cache_dir)}
 
     def _other_vae(self, source: Source, pipeline: Source, outline: Model) -> Path:
         stem = outline.weights_stem("vae")
@@ -178,6 +212,10 @@ class Opener:
 
     def _convert(self, configs: Path, stem: str, tensors: dict[str, LazyTensor]) -> Path:
         return cache.convert(configs, stem, tensors, self.cache_dir, weights=self.weights)
+
+
+def _unreadable(encoder: str) -> str:
+    return f"Its {encoder} cannot be read: use another release of the model, or save it without that part."
 
 
 def _has_weights(component: str) -> bool:

@@ -4,13 +4,13 @@ Such a file has no configs and no tokenizers. A diffusers pipeline of the same a
 headers say which tensors to look for.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..base.errors import BadInput
 from ..families import SPECS, naming
 from ..families.naming import DENOISER, Config, Section
+from . import prediction
 from .checks import SUPPORTED, check_unquantised
 from .headers import TensorInfo
 from .lazy import LazyTensor, swap_halves, write_tensors
@@ -21,13 +21,18 @@ Tensors = Mapping[str, TensorInfo]
 SINGLE_FILE = "model.safetensors"
 DERIVED = ("position_ids", "encoder.embed_tokens.weight")
 """Stored by some versions of transformers and needed by none."""
+TEXT_ENCODERS = ("cond_stage_model.", "conditioner.", "text_encoders.")
 BARE_VAE = Section(("", "first_stage_model.", "vae."), naming.vae)
+
+
+def is_lora(tensors: Tensors) -> bool:
+    return any(word in key for key in _denoiser(tensors) for word in ("lora_", ".lora.", "_lora", "lokr_", "hada_"))
 
 
 def check_kind(tensors: Tensors, label: str) -> None:
     """Refuse what is no text-to-image model, before anything is downloaded for it."""
     denoiser = _denoiser(tensors)
-    if any("lora_" in key or ".lora." in key for key in denoiser):
+    if is_lora(tensors):
         raise BadInput(f"{label} is a LoRA. Name its base model here, and it as --pretrained_lora_name_or_path.")
     if any("controlnet_" in key or "input_hint_block" in key for key in denoiser):
         raise BadInput(f"{label} is a ControlNet, which cannot be trained here. Use a text-to-image model.")
@@ -49,42 +54,38 @@ def usual_pipeline(tensors: Tensors, label: str) -> str:
     )
 
 
-def scheduler_changes(tensors: Tensors) -> dict[str, Any]:
-    """By convention, empty tensors with these names mark a UNet that was tuned for another objective."""
-    marks: dict[str, Config] = {
-        "v_pred": {"prediction_type": "v_prediction"},
-        "ztsnr": {"rescale_betas_zero_snr": True},
-    }
-    return {key: value for mark, changes in marks.items() if mark in tensors for key, value in changes.items()}
-
-
 def extract(tensors: Tensors, section: Section, wanted: Tensors, config: Config, label: str) -> dict[str, LazyTensor]:
     """A component's tensors under diffusers' names, in the shapes of `wanted`. Empty if the file has none of them."""
-    names = [name for name in wanted if not name.endswith(DERIVED)]
-    if "" in section.prefixes and all(name in tensors for name in names):
-        section = Section(("",), naming.unchanged)
-    groups = naming.originals(section.scheme, names, config)
-    prefix = max(section.prefixes, key=lambda prefix: sum(_find(tensors, prefix + key) is not None for key in groups))
-    found = {key: info for key in groups if (info := _find(tensors, prefix + key))}
-    if not found:
+    groups = naming.originals(section.scheme, [name for name in wanted if not name.endswith(DERIVED)], config)
+    keys = [*groups, *wanted]
+    prefix = max(section.prefixes, key=lambda prefix: sum(_find(tensors, prefix + key) is not None for key in keys))
+    found = {key: info for key in keys if (info := _find(tensors, prefix + key))}
+    if not found and not any(key.endswith("weight") for key in held(tensors, section)):
         return {}
     check_unquantised(found, label)
 
-    extracted = {}
+    extracted: dict[str, LazyTensor] = {}
     for key, parts in groups.items():
-        if key not in found:
-            raise BadInput(f"{label} lacks {prefix}{key}.")
-        info, shapes = found[key], [wanted[name].shape for name, _ in parts]
-        stacked = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if len(parts) > 1 else shapes[0]
-        if _squeeze(info.shape) != _squeeze(stacked[::-1] if parts[0][1].transposed else stacked):
-            raise BadInput(f"In {label}, {prefix}{key} has the shape {info.shape}, not {stacked}.")
-        row = 0
-        for (name, place), shape in zip(parts, shapes, strict=True):
-            piece = info
-            if len(parts) > 1:
-                piece, row = info.rows(row, row + shape[0]), row + shape[0]
-            extracted[name] = LazyTensor(shape, swap_halves(piece) if place.swapped else (piece,), place.transposed)
+        if key in found:
+            extracted |= _unstack(found[key], parts, wanted, f"In {label}, {prefix}{key}")
+            continue
+        for name, _ in parts:  # converters leave some tensors, or all, as diffusers names them and lays them out
+            if name not in found:
+                raise BadInput(f"{label} lacks {prefix}{key}.")
+            extracted |= _unstack(found[name], [(name, naming.Place(name))], wanted, f"In {label}, {prefix}{name}")
     return extracted
+
+
+def held(tensors: Tensors, section: Section) -> dict[str, TensorInfo]:
+    """All that lies under a section's prefixes, whether or not it can be read."""
+    prefixes = tuple(filter(None, section.prefixes))
+    return {key: info for key, info in tensors.items() if key.startswith(prefixes)}
+
+
+def stray_text_encoder(tensors: Tensors, sections: Iterable[Section]) -> str | None:
+    """A weight of a text encoder that lies in none of the sections."""
+    strays = tensors.keys() - {key for section in sections for key in held(tensors, section)}
+    return min((key for key in strays if key.startswith(TEXT_ENCODERS) and key.endswith("weight")), default=None)
 
 
 def check_denoiser(tensors: Tensors, extracted: Mapping[str, LazyTensor], label: str) -> None:
@@ -115,7 +116,23 @@ def write_single_file(model: Model, path: Path) -> None:
         made["v_pred"] = empty
     if scheduler.get("rescale_betas_zero_snr"):
         made["ztsnr"] = empty
-    write_tensors(path, made)
+    write_tensors(path, made, prediction.as_metadata(model))
+
+
+def _unstack(
+    info: TensorInfo, parts: list[tuple[str, naming.Place]], wanted: Tensors, label: str
+) -> dict[str, LazyTensor]:
+    shapes = [wanted[name].shape for name, _ in parts]
+    stacked = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if len(parts) > 1 else shapes[0]
+    if _squeeze(info.shape) != _squeeze(stacked[::-1] if parts[0][1].transposed else stacked):
+        raise BadInput(f"{label} has the shape {info.shape}, not {stacked}.")
+    made, row = {}, 0
+    for (name, place), shape in zip(parts, shapes, strict=True):
+        piece = info
+        if len(parts) > 1:
+            piece, row = info.rows(row, row + shape[0]), row + shape[0]
+        made[name] = LazyTensor(shape, swap_halves(piece) if place.swapped else (piece,), place.transposed)
+    return made
 
 
 def _stack(infos: list[TensorInfo], place: naming.Place) -> LazyTensor:
@@ -134,9 +151,7 @@ def _denoiser(tensors: Tensors) -> dict[str, TensorInfo]:
 
 
 def _find(tensors: Tensors, key: str) -> TensorInfo | None:
-    """Early files have no `text_model.` level, and ComfyUI saves a norm's `scale` as `weight`."""
-    spellings = (key, key.replace(".text_model.", "."), key.replace("_norm.scale", "_norm.weight"))
-    return next((tensors[spelling] for spelling in spellings if spelling in tensors), None)
+    return next((tensors[spelling] for spelling in naming.spellings(key) if spelling in tensors), None)
 
 
 def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:

@@ -57,6 +57,11 @@ class Source(ABC):
             tensors |= read_header(file).tensors
         return tensors
 
+    def metadata(self, path: str) -> dict[str, str]:
+        """The notes in a file's header. A pickle has none."""
+        file = self.fetch_head(path) if path.endswith(".safetensors") else self.fetch([path]) / path
+        return read_header(file).metadata if is_safetensors(file) else {}
+
     def only_file(self, what: str, usual: str | None = None) -> str:
         """The file that the user named, or else the one that they must have meant."""
         names = [name for name in self.files_in() if name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "."]
@@ -91,6 +96,8 @@ class Bucket(Source):
         self._entries = self._store.list(self.file or "")
         if not self._entries or (self.file and self.file not in self._entries):
             raise BadInput(f"There is nothing at {url}. Check the URL, or put the model there with `dreamfleet fetch`.")
+        if self.file and self.file.startswith(layout.PEFT_STEM):
+            self._entries |= self._store.list(layout.PEFT_CONFIG)
 
     def files_in(self, folder: str = "") -> list[str]:
         return names_in(self._entries, folder)

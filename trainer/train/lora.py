@@ -14,11 +14,14 @@ from ..models.weights import BaseWeights
 
 
 def add_adapters(network: nn.Module, settings: Settings, layers: list[str]) -> None:
+    # An ending may also fit what is no layer: klein's `attn.to_out` is one in single blocks, and a list in double ones.
+    endings = tuple(f".{layer}" for layer in layers)
+    adaptable = (name for name, module in network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d))
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.lora_alpha or settings.rank,
         lora_dropout=settings.lora_dropout,
-        target_modules=layers,
+        target_modules=[name for name in adaptable if f".{name}".endswith(endings)],
         init_lora_weights=False,
     )
     inject_adapter_in_model(config, network, low_cpu_mem_usage=True)

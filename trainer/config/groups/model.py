@@ -20,7 +20,7 @@ class ModelSettings(Group):
     pretrained_vae_model_name_or_path: str | None = None
     """A VAE to use in place of the model's own."""
     pretrained_lora_name_or_path: str | None = None
-    """A LoRA to go on training, in diffusers' or kohya's format."""
+    """A LoRA to go on training, in diffusers', PEFT's, kohya's or XLabs' format."""
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     """The precision of the exported weights (default: the base model's)."""
     export_single_file: bool = False

@@ -19,6 +19,8 @@ class ObjectiveSettings(Group):
     """Add this much noise that is constant over each channel, to learn very dark and very bright pictures."""
     offset_noise: bool = False
     """Short for --noise_offset 0.1."""
+    prediction_type: Literal["epsilon", "v_prediction"] | None = None
+    """Diffusion models: what the base model predicts, if its files say otherwise (default: what they say)."""
     snr_gamma: PositiveFloat | None = None
     """Diffusion models: weight the loss by min-SNR, capped at this ratio. 5 is usual."""
 

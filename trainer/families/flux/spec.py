@@ -73,6 +73,13 @@ class FluxSpec(TwoStreamSpec):
     def is_distilled(self, model: Configs) -> bool:
         return not model.config("transformer").get("guidance_embeds", False)
 
+    def kohya_metadata(self, model: Configs) -> dict[str, str]:
+        return {
+            "modelspec.architecture": f"flux-1-{'schnell' if self.is_distilled(model) else 'dev'}/lora",
+            "ss_base_model_version": "flux1",
+            "ss_network_module": "networks.lora_flux",
+        }
+
     def sections(self, config: Config) -> dict[str, Section]:
         return super().sections(config) | {"text_encoder": CLIP_L.unexported(), "text_encoder_2": T5}
 

@@ -30,10 +30,20 @@ class StableDiffusionSpec(UNetSpec):
     def kohya_prefix(self, encoder: str) -> str:
         return "lora_te"
 
+    def kohya_metadata(self, model: Configs) -> dict[str, str]:
+        is_v2 = bool(model.config("unet").get("use_linear_projection"))
+        is_v = model.config("scheduler").get("prediction_type") == "v_prediction"
+        release = ("v2-768-v" if is_v else "v2-512") if is_v2 else "v1"
+        return {
+            "modelspec.architecture": f"stable-diffusion-{release}/lora",
+            "ss_base_model_version": f"sd_{release[:2]}{'_v' if is_v else ''}",
+            "ss_v2": str(is_v2),
+        }
+
     def sections(self, config: Config) -> dict[str, Section]:
         encoder = Section(("cond_stage_model.transformer.",), clip)
         if config.get("use_linear_projection"):  # SD 2
-            encoder = Section(("cond_stage_model.model.",), open_clip)
+            encoder = Section(("cond_stage_model.model.", "conditioner.embedders.0.model."), open_clip)
         return {"unet": Section((DENOISER, ""), self.original_place), "vae": VAE, "text_encoder": encoder}
 
     def usual_pipeline(self, denoiser: Shapes) -> str | None:

@@ -56,6 +56,11 @@ class StableDiffusion3Spec(Spec):
         final_norms = ("norm_out.", f"transformer_blocks.{config['num_layers'] - 1}.norm1_context.")
         return Place(*rename(name, NAMES), swapped=name.startswith(final_norms))
 
+    def kohya_metadata(self, model: Configs) -> dict[str, str]:
+        config = model.config("transformer")
+        release = ("3-5" if config.get("qk_norm") else "3") + ("-large" if config["num_layers"] > 24 else "-medium")
+        return {"modelspec.architecture": f"stable-diffusion-{release}/lora", "ss_network_module": "networks.lora_sd3"}
+
     def sections(self, config: Config) -> dict[str, Section]:
         return {
             "transformer": Section((DENOISER, ""), self.original_place),

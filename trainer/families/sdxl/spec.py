@@ -1,5 +1,5 @@
 from ..naming import DENOISER, VAE, Config, Section, clip, open_clip
-from ..spec import ATTENTION, Shapes
+from ..spec import ATTENTION, Configs, Shapes
 from ..unet import UNetSpec, context_width
 
 
@@ -18,6 +18,9 @@ class StableDiffusionXLSpec(UNetSpec):
         "validation_guidance_scale": 5.0,
         "lora_layers": ATTENTION,
     }
+
+    def kohya_metadata(self, model: Configs) -> dict[str, str]:
+        return {"modelspec.architecture": "stable-diffusion-xl-v1-base/lora", "ss_base_model_version": "sdxl_base_v1-0"}
 
     def sections(self, config: Config) -> dict[str, Section]:
         return {

@@ -10,6 +10,7 @@ from ...models import Model, TensorInfo
 from ...models.headers import Shape, TensorFile, read_header
 from ...models.kohya import Layer, kohya_layers
 from ...models.weights import to_tensor
+from .metadata import lora_metadata
 from .precision import encode
 
 # diffusers' loader, given a folder, prefers the file whose name ends in "pytorch_lora_weights.safetensors".
@@ -34,8 +35,7 @@ def write_kohya(settings: Settings, model: Model, native: Path) -> None:
         entries[f"{name}.alpha"] = ("F32", ())
 
     alpha = float(settings.lora_alpha or settings.rank)
-    metadata = {"ss_network_dim": str(settings.rank), "ss_network_alpha": str(alpha)}
-    file = TensorFile(native.with_name(KOHYA_FILE), entries, metadata)
+    file = TensorFile(native.with_name(KOHYA_FILE), entries, lora_metadata(settings, model))
     for name, layer in adapted.items():
         down, up = _fuse(tensors, layer, settings.rank)
         values = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(alpha * len(layer.modules))}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...base.errors import BadInput
 from ...config import Settings
-from ...models import Model
+from ...models import Model, prediction
 from ...models.headers import Shape, TensorFile
 from ...models.layout import LORA_FILE
 from ...models.weights import BaseWeights
@@ -22,7 +22,8 @@ def write_lora(
     dtype = export_dtype(settings, model.dtype(model.denoiser))
     keys = {name: _key(name, model) for name in shapes}
     entries = {keys[name]: (dtype, tuple(shape)) for name, shape in shapes.items()}
-    file = TensorFile(folder / LORA_FILE, entries, {"lora_adapter_metadata": _peft_configs(settings, list(shapes))})
+    metadata = {"lora_adapter_metadata": _peft_configs(settings, list(shapes)), **prediction.as_metadata(model)}
+    file = TensorFile(folder / LORA_FILE, entries, metadata)
     for name, key in keys.items():
         file.write(key, [encode(name, read(name), dtype)])
 
