@@ -2,14 +2,17 @@
 
 import inspect
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 
+from ..base.errors import BadInput
 from ..models import Model
 from ..models.loading import load_pipeline
 
 ROOM_FOR_WEIGHTS = 0.8  # of the GPU's free memory
+ADAPTER = "trained"
 
 
 class StockSampler:
@@ -20,7 +23,7 @@ class StockSampler:
         self._pipeline = pipeline = load_pipeline(model, dtype)
         pipeline.set_progress_bar_config(disable=True)
         if lora_file:
-            pipeline.load_lora_weights(str(lora_file.parent), weight_name=lora_file.name)
+            pipeline.load_lora_weights(str(lora_file.parent), weight_name=lora_file.name, adapter_name=ADAPTER)
         if gpu:
             networks = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
             size = sum(parameter.nbytes for network in networks for parameter in network.parameters())
@@ -28,8 +31,34 @@ class StockSampler:
                 pipeline.to("cuda")
             else:
                 pipeline.enable_model_cpu_offload()
-        takes_length = "max_sequence_length" in inspect.signature(pipeline.__call__).parameters
-        self._options = {"max_sequence_length": max_sequence_length} if takes_length else {}
+        self._spec, self._takes = model.spec, inspect.signature(pipeline.__call__).parameters
+        self._length = {"max_sequence_length": max_sequence_length} if "max_sequence_length" in self._takes else {}
+        self._negative: dict[str, Any] = {}
+
+    def scale_lora(self, scale: float) -> None:
+        self._pipeline.set_adapters(ADAPTER, scale)
+
+    def steer_away(self, negative: str | None, guidance: float, true_cfg_scale: float | None) -> None:
+        """Refuses where the pipeline would ignore it, as stock ones do in silence."""
+        own_scale = self._spec.guidance_arguments(guidance).get("true_cfg_scale")
+        if true_cfg_scale is not None:
+            if own_scale is not None or "true_cfg_scale" not in self._takes:
+                raise BadInput(f"{self._spec.title} has no --true_cfg_scale here. Use --guidance_scale.")
+            self._negative = {"negative_prompt": "", "true_cfg_scale": true_cfg_scale}
+        if not negative:
+            return
+        if "true_cfg_scale" not in self._takes:
+            self._negative["callback_on_step_end"] = _require_guidance
+        elif (true_cfg_scale or own_scale or 1) <= 1:
+            flag = "--true_cfg_scale" if own_scale is None else "--guidance_scale"
+            raise BadInput(f"This model heeds --negative_prompt only with a {flag} above 1. Try 4.")
+        if "negative_prompt" in self._takes:
+            self._negative["negative_prompt"] = negative
+        elif "negative_prompt_embeds" in self._takes:
+            with torch.no_grad():
+                self._negative["negative_prompt_embeds"] = self._pipeline.encode_prompt(negative, **self._length)[0]
+        else:
+            raise BadInput(f"{self._spec.title} takes no --negative_prompt. Leave it out.")
 
     def draw(self, prompt: str, seed: int, size: tuple[int, int], steps: int, guidance: float) -> Image.Image:
         return self._pipeline(
@@ -37,7 +66,16 @@ class StockSampler:
             width=size[0],
             height=size[1],
             num_inference_steps=steps,
-            guidance_scale=guidance,
             generator=torch.Generator().manual_seed(seed),
-            **self._options,
+            **self._spec.guidance_arguments(guidance) | self._length | self._negative,
         ).images[0]
+
+
+def _require_guidance(pipeline: Any, *_: Any) -> dict[str, Any]:
+    """Each pipeline has a rule of its own, and tells only once it runs."""
+    if not pipeline.do_classifier_free_guidance:
+        raise BadInput(
+            "--negative_prompt has no effect without guidance. Raise --guidance_scale, or for a distilled model that "
+            "takes none, leave --negative_prompt out."
+        )
+    return {}
