@@ -100,7 +100,7 @@ def test_a_lora_beside_its_base_with_a_strength_and_a_negative_prompt(kind, mini
 
 
 def test_a_file_of_prompts_to_a_bucket(bucket, miniature, sample, draw):
-    Path("prompts.txt").write_bytes("# ideas\r\nsks\r\n\r\n  a café, at night \r\n".encode("utf-16"))
+    Path("prompts.txt").write_bytes("# ideas\r\nsks\r\n\r\n  a café,\xa0at night \r\n".encode("utf-16"))
     store = open_store(bucket.url("pictures"))
     store.write("0001-sks.png", b"mine")
     made = sample(miniature("sd"), "--prompts_file", "prompts.txt", "--dest", store.url())

@@ -15,7 +15,8 @@ def read_prompts(file: Path) -> list[str]:
     if file.suffix.lower() in STRUCTURED:
         raise BadInput(f"--prompts_file takes plain text with one prompt on each line. Save {file} as that.")
     prompts = []
-    for number, line in enumerate(map(str.strip, read_text(file, MIB).split("\n")), 1):
+    for number, line in enumerate(read_text(file, MIB).split("\n"), 1):
+        line = " ".join(line.split())  # text pasted from a page has no-break spaces
         if not line or line.startswith("#"):
             continue
         if option := OPTION.search(line):
