@@ -60,4 +60,7 @@ def miniature(kind: str) -> Any:
     for layer in randomised(pipeline, kind).text_encoder.language_model.layers:
         for output in (layer.self_attn.o_proj, layer.mlp.down_proj):
             output.weight.data *= 0.1  # or so many random layers would magnify rounding
+    for name, parameter in pipeline.transformer.named_parameters():
+        if "norm" in name:
+            parameter.data -= 1  # its norms add the 1 themselves
     return pipeline
