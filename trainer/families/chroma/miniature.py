@@ -21,12 +21,11 @@ def miniature(kind: str) -> Any:
             attention_head_dim=16,
             axes_dims_rope=(4, 6, 6),
             joint_attention_dim=24,
-            approximator_num_channels=16,
             approximator_hidden_dim=32,
             approximator_layers=2,
         ),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        vae=vae(scaling_factor=0.3611, shift_factor=0.1159),
+        vae=vae(scaling_factor=2.5, shift_factor=0.1159),  # which brings its latents to a deviation near 1
         text_encoder=t5(24),
         tokenizer=t5_tokenizer(TOKENS),
     )
