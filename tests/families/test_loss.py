@@ -26,8 +26,9 @@ def record_draws(file):
     losses, draws = TrainingModel.losses, []
 
     def recording(networks, batch):
-        draws.append((batch["noisy"], batch["time"]))
-        torch.save(draws, file)
+        if torch.is_grad_enabled():  # a step, and not the check of the last weights
+            draws.append((batch["noisy"], batch["time"]))
+            torch.save(draws, file)
         return losses(networks, batch)
 
     TrainingModel.losses = recording
