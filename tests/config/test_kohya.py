@@ -81,6 +81,7 @@ def test_ignored_and_refused_flags_are_named(load, caplog):
             f"{LORA} --optimizer_type Prodigy --optimizer_args betas=0.8,0.99 safeguard_warmup=True",
             {"adam_beta2": 0.99, "prodigy_safeguard_warmup": True, "prodigy_use_bias_correction": False},
         ),
+        (f"{LORA} --v_parameterization", {"prediction_type": "v_prediction"}),
         (FLUX, {"guidance_scale": 3.5, "timestep_shift": 3, "weighting_scheme": "none"}),
         (
             f"{FLUX} --timestep_sampling shift --discrete_flow_shift 3.1582 --sigmoid_scale 1.3",

@@ -51,6 +51,7 @@ def test_a_broken_character_names_its_flag_or_variable(load, text):
     ("chosen", "cure", "warning"),
     [
         ({"text_encoder_lr": 1e-5}, {"train_text_encoder": True}, "--text_encoder_lr has no effect without --train_"),
+        ({"revision": "v2"}, {"revision": None}, "--revision has no effect"),
         ({"lr_power": 2}, {"lr_scheduler": "polynomial"}, "--lr_power has no effect"),
         ({"ema_decay": 0.9}, {"use_ema": True}, "--ema_decay has no effect"),
         ({"validation_steps": 100}, {"validation_prompt": ["a dog"]}, "--validation_steps has no effect"),

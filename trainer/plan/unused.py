@@ -1,5 +1,8 @@
 """Settings that were given, and that the others leave with nothing to do."""
 
+from pathlib import Path
+
+from ..base.storage import is_remote
 from ..config import Settings
 from ..models import Model
 
@@ -23,7 +26,9 @@ def unused_settings(settings: Settings, model: Model) -> dict[str, list[str]]:
 
 def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str]]:
     previews, classes = bool(settings.validation_prompt), settings.with_prior_preservation
+    base = settings.pretrained_model_name_or_path
     return [
+        ("on a model that is not on the Hub", is_remote(base) or Path(base).exists(), "revision"),
         (
             "without --train_text_encoder",
             not settings.train_text_encoder,

@@ -80,7 +80,7 @@ KOHYA: dict[str, Fate] = {
     "t5xxl_max_token_length": Renamed("max_sequence_length"),
     "torch_compile": Renamed("compile", "on"),
     "training_shift": Renamed("timestep_shift"),
-    "v_parameterization": Refused("the model's scheduler config says what it predicts. Leave it out", switch=True),
+    "v_parameterization": Renamed("prediction_type", "v_prediction"),
     "vae": Renamed("pretrained_vae_model_name_or_path"),
     "clip_skip": Combined("Nothing: above 1 it is refused for SD 1.x and 2.x, and other models never use it"),
     "dataset_config": Combined("`--subjects`, and the settings that the file's subsets share"),
