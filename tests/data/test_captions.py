@@ -1,11 +1,14 @@
 """Captions as editors and spreadsheets save them."""
 
+import cProfile
 import unicodedata
 
 import pytest
 
 from tests.data.pictures import picture, save
 from trainer.base.errors import BadInput
+from trainer.data import captions as reading
+from trainer.data.folders import Listing
 
 CAPTION = 'un café, "sks"; 2'
 CSV = 'file_name,text\nchien é.png,"un café, ""sks""; 2"\nsub/b.png,\n'
@@ -42,6 +45,8 @@ def test_side_files_by_any_of_their_names(captions, name):
         ("METADATA.CSV", 'My photos\n\nid\ttext\tfile_name\n1\t"un café, ""sks""; 2"\t.\\Chien é.PNG'),
         ("metadata.csv", 'file_name, text\nchien é.png, "un café,\n""sks""; 2" \nfile_name, text\n'),
         ("metadata.jsonl", f'\ufeff{JSON}\r\n\r\n{{"file_name": "sub\\\\b.png", "text": null}}\r\n'),
+        ("metadata.jsonl", f'{JSON}\n{{"file_name": "sub/b.png", "text": NaN}}'),
+        ("metadata.csv", CSV.replace("b.png,", "b.png,#N/A")),
         ("metadata.jsonl", "[\n" + JSON.replace('png", ', 'png",\n  ') + ",\n]"),
     ],
 )
@@ -64,6 +69,10 @@ def test_the_caption_column_and_rows_with_no_photo(captions, caplog):
         ("metadata.csv", "file_name,text\nsub/b.png,a dog, running", "line 2: more cells than the header"),
         ("metadata.csv", "file_name,text,id\nsub/b.png,a dog, running,1", "line 2: more cells than the header"),
         ("metadata.csv", 'file_name,text\nsub/b.png,"a dog\nchien é.png,b', "line 2: a quotation mark is never closed"),
+        ("metadata.csv", 'file_name,text\nsub/b.png,"a dog\nchien é.png,"b"', "line 2: a quotation mark is never"),
+        ("metadata.csv", 'text;file_name\n"a dog;sub/b.png\n"b";chien é.png', "line 2: a quotation mark is never"),
+        ("metadata.csv", 'file_name,text\n"sub/b.png","a dog\n"chien é.png","b"', "line 2: a quotation mark is never"),
+        ("metadata.jsonl", f'{JSON}\n{{"file_name": "sub/b.png", "text": "a \\ud83d"}}', "line 2: .* half an emoji"),
         ("metadata.csv", "sub/b.png,a dog", "no header"),
         ("metadata.csv", "file_name,words\nsub/b.png,a dog", "--caption_column"),
         ("metadata.csv", "file_name,text\nb.png,a dog", "names no photo that exists"),
@@ -82,3 +91,23 @@ def test_what_is_ambiguous_is_refused(captions, name, content, message):
 def test_a_table_without_captions_is_not_passed_over_in_silence(captions, caplog, content):
     assert captions("metadata.csv", content) == [None, None]
     assert "Skipped metadata.csv" in caplog.text
+
+
+def test_the_caption_extension_chooses_among_side_files(captions, folder, caplog):
+    (folder / "chien é.txt").write_text("notes")
+    assert captions("chien é.TAGS", CAPTION, caption_extension="tags") == [CAPTION, None]
+    assert "Skipped chien é.txt (--caption_extension" in caplog.text
+
+
+def test_the_work_is_linear_in_the_number_of_tables(folder, monkeypatch):
+    monkeypatch.setattr(reading, "read_text", lambda path, limit: f"file_name,text\na.png,{path.parent.name}")
+
+    def calls(tables):
+        pictures = [folder / str(number) / "a.png" for number in range(tables)]
+        listing = Listing(folder, pictures, [path.with_name("metadata.csv") for path in pictures])
+        with cProfile.Profile() as profile:
+            found = reading.read_captions(listing, None)
+        assert found == ({path: path.parent.name for path in pictures}, [])
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(200) < 11 * calls(20)

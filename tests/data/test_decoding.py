@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from tests.data.pictures import display_p3, distance, oriented, picture, save
 from trainer.base.errors import BadInput
@@ -97,3 +97,15 @@ def test_too_many_pixels_are_refused_from_the_header(folder, side):
     (folder / "a.png").write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
     with pytest.raises(BadInput, match="more than 250,000,000 pixels"):
         describe(folder / "a.png")
+
+
+@pytest.mark.parametrize("kind", ["XMP", "ICC"])
+def test_a_png_with_megabytes_of_metadata(tmp_path, monkeypatch, kind):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", "<rdf:li>ancestor</rdf:li>" * 90_000, zip=True)
+    path = save(tmp_path / "a.png", **{"pnginfo": info} if kind == "XMP" else {"icc_profile": bytes(2**21)})
+    assert describe(path).width == 48
+    assert distance(open_photo(path), picture()) == 0
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 2**20)
+    with pytest.raises(BadInput, match="of metadata, the limit"):
+        describe(path)

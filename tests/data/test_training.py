@@ -1,7 +1,9 @@
 """Photos, all the way to trained weights."""
 
 import json
+import logging
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from tests.data.pictures import oriented, picture, save
-from tests.harness import master_weights, train
+from tests.harness import master_weights, metrics, train
 from trainer.data import warn_of_long_prompts
 
 
@@ -76,3 +78,40 @@ def test_a_prompt_is_reported_exactly_when_the_stock_tokenizer_cuts_it(miniature
         assert reported == (len(stock(prompt, verbose=False).input_ids) > stock.model_max_length)
         verdicts.add(reported)
     assert verdicts == {False, True}
+
+
+def test_kohyas_folders_in_a_zip_give_the_losses_of_their_plain_twin(settings, tmp_path):
+    for number, name in enumerate(["img/3_sks dog/a", "img/3_sks dog/b", "reg/1_dog/a"]):
+        save(tmp_path / f"{name}.png", picture(number))
+    for name in "ab":
+        (tmp_path / f"img/3_sks dog/{name}.txt").write_text("wet, asleep, outdoors")
+    job = {"rank": 2, "shuffle_caption": True}
+    twin = {"with_prior_preservation": True, "class_prompt": "dog", "class_data_dir": str(tmp_path / "reg/1_dog")}
+    plain = train(**settings(name="plain", instance_data_dir=str(tmp_path / "img"), num_class_images=1, **job, **twin))
+    job |= {"train_data_dir": shutil.make_archive(tmp_path / "img", "zip", tmp_path, "img"), "forget_photos": True}
+    packed = train(**settings(name="packed", instance_data_dir=None, reg_data_dir=str(tmp_path / "reg"), **job))
+    assert [row["loss"] for row in metrics(packed)] == [row["loss"] for row in metrics(plain)]
+    assert "instance_prompt: wet, asleep, outdoors" in (plain / "README.md").read_text()
+    assert ["data:image/webp" in (output / "report.html").read_text() for output in (plain, packed)] == [True, False]
+
+
+def log_to(file):
+    logging.getLogger("trainer").addHandler(logging.FileHandler(file))
+
+
+def test_class_images_tell_their_origin_which_leaves_the_losses_alone(settings, tmp_path):
+    folder = tmp_path / "class"
+    job = {"with_prior_preservation": True, "class_data_dir": str(folder), "num_class_images": 4, "rank": 2}
+
+    def losses(name, kind="flux", class_prompt="a toy", **changes):
+        log = tmp_path / f"{name}.log"
+        output = train(before=partial(log_to, log), **settings(kind, name, class_prompt=class_prompt, **job, **changes))
+        return [row["loss"] for row in metrics(output)], log.read_text()
+
+    expected, _ = losses("drawn")
+    assert "were drawn" not in losses("same", max_train_steps=1)[1]
+    said = losses("other", "sd", "a cat", max_train_steps=1)[1]
+    assert f'4 of the class images in {folder} were drawn for the prompt "a toy" and by another model' in said
+    for path in folder.iterdir():
+        Image.fromarray(np.array(Image.open(path))).save(path, compress_level=1)
+    assert losses("unmarked")[0] == expected

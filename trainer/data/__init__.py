@@ -2,8 +2,10 @@
 
 from .dataset import Dataset, Example, epoch_length, prompts
 from .decoding import open_photo
+from .forgetting import forgetting, photo_cache
 from .gather import gather_subjects
 from .inspection import describe
 from .lengths import warn_of_long_prompts
 from .subjects import Photo, Subject
 from .views import View
+from .wording import trigger_phrase

@@ -3,23 +3,26 @@
 import csv
 import io
 import json
+import math
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput
 from ..config.spelling import suggest
 from ..config.text import MIB, read_text
-from .folders import Listing, fold
+from .folders import PICTURES, Listing, fold
 
 MAX_CAPTION_BYTES = MIB
 MAX_METADATA_BYTES = 256 * MIB
 _FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "image", "image_path", "path")
 _CAPTION_COLUMNS = ("text", "caption", "prompt")
 _HEADER_WITHIN = 20
+_NO_CAPTION = {"nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None"}  # as pandas, R, Excel and SQL write a gap
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -35,7 +38,9 @@ def read_captions(listing: Listing, column: str | None) -> tuple[dict[Path, str]
     problems: list[str] = []
 
     def add(picture: Path, caption: str, origin: str) -> None:
-        if (caption := tidy(caption)) and found.setdefault(picture, (caption, origin))[0] != caption:
+        if half := _HALF_A_CHARACTER.search(caption):
+            problems.append(f"{origin}: the caption has half an emoji ({half[0]!a}). Complete or remove it.")
+        elif (caption := tidy(caption)) and found.setdefault(picture, (caption, origin))[0] != caption:
             problems.append(f"{picture} has two captions that differ: {found[picture][1]} and {origin}. Keep one.")
 
     unused = dict(listing.captions)
@@ -51,21 +56,23 @@ def read_captions(listing: Listing, column: str | None) -> tuple[dict[Path, str]
 
     if column and not listing.metadata:
         problems.append(f"--caption_column is {column}, but {listing.root} has no metadata.jsonl or metadata.csv.")
+    exact = {path.as_posix(): path for path in listing.pictures}
+    folded = {fold(name): path for name, path in exact.items()}
     for table in listing.metadata:
         try:
-            for picture, caption, origin in _match(table, column, listing):
+            for picture, caption, origin in _match(
+                table, column, listing, lambda n: exact.get(n) or folded.get(fold(n))
+            ):
                 add(picture, caption, origin)
         except BadInput as error:
             problems.append(str(error))
     return {picture: caption for picture, (caption, _) in found.items()}, problems
 
 
-def _match(table: Path, column: str | None, listing: Listing) -> Iterator[tuple[Path, str, str]]:
+def _match(
+    table: Path, column: str | None, listing: Listing, find: Callable[[str], Path | None]
+) -> Iterator[tuple[Path, str, str]]:
     """The table's rows, each with the photo that it names."""
-    beside = {
-        path.relative_to(table.parent).as_posix(): path for path in listing.pictures if table.parent in path.parents
-    }
-    folded = {fold(name): path for name, path in beside.items()}
     text = read_text(table, MAX_METADATA_BYTES)
     is_csv = table.suffix.lower() == ".csv" and text.strip()
     rows = list(_csv_rows(text, table) if is_csv else _json_rows(text, table))
@@ -76,23 +83,28 @@ def _match(table: Path, column: str | None, listing: Listing) -> Iterator[tuple[
     file_column = _pick(_FILE_COLUMNS, columns, table, "Call the one that names the photos file_name.")
     wanted = (_heading(column),) if column else _CAPTION_COLUMNS
     caption_column = _pick(wanted, columns, table, "Name the one with captions in --caption_column.")
-    if not any(row.get(caption_column) for _, row in rows):
+    if not any(_cell(row.get(caption_column)) for _, row in rows):
         listing.skipped[table] = f"its column {caption_column} is empty"
     strays = []
     for line, row in rows:
         written = str(row.get(file_column) or "").strip()
         name = posixpath.normpath(written.replace("\\", "/"))
         caption = row.get(caption_column)
-        if not isinstance(caption, str | int | float | None):
+        if isinstance(caption, bool | list | dict):
             raise BadInput(f"{table}, line {line}: {caption_column} should be one piece of text.")
-        if picture := beside.get(name) or folded.get(fold(name)):
-            yield picture, "" if caption is None else str(caption), f"{table}, line {line}"
+        if picture := find(f"{table.parent.as_posix()}/{name}"):
+            yield picture, _cell(caption), f"{table}, line {line}"
         else:
             strays.append(f"{written!r} on line {line}")
     if len(strays) == len(rows):
         raise BadInput(f"{table} names no photo that exists, such as {strays[0]}. Give paths from its own folder.")
     if strays:
         listing.skipped[table] = f"{len(strays)} of its rows name no photo, such as {strays[0]}"
+
+
+def _cell(value: object) -> str:
+    is_gap = value is None or (isinstance(value, float) and not math.isfinite(value))
+    return "" if is_gap or str(value).strip() in _NO_CAPTION else str(value)
 
 
 def _pick(wanted: tuple[str, ...], columns: list[str], table: Path, fix: str) -> str:
@@ -131,7 +143,7 @@ def _csv_rows(text: str, table: Path) -> Rows:
     line = start + 2
     try:
         for cells in reader:
-            if cells and reader.line_num > len(lines) - start:
+            if (cells and reader.line_num > len(lines) - start) or any(_holds_a_row(cell, delimiter) for cell in cells):
                 raise csv.Error("a quotation mark is never closed")
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"more cells than the header has. Put a caption with {delimiter!r} in double quotes")
@@ -140,6 +152,12 @@ def _csv_rows(text: str, table: Path) -> Rows:
             line = start + 2 + reader.line_num
     except csv.Error as error:
         raise BadInput(f"{table}, line {line}: {error}.") from None
+
+
+def _holds_a_row(cell: str, delimiter: str) -> bool:
+    """An open quotation mark is closed by the next row's, and the photo's name between them gives that away."""
+    pieces = cell.replace("\n", delimiter).split(delimiter) if "\n" in cell.strip() else []
+    return any(piece.strip(' "').lower().endswith(tuple(PICTURES)) for piece in pieces)
 
 
 def _find_header(lines: list[str], table: Path) -> tuple[int, str, list[str]]:

@@ -1,5 +1,6 @@
 """Which picture and prompt each sample shows: a pure function of the seed and the sample's position in the run."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from ..base.seeds import derive_seed
 from ..config import Settings
 from .subjects import Photo, Subject
 from .views import Size, View, buckets, nearest
+from .wording import orders
 
 # Random crops come from this many positions, so that every latent can be cached. It is odd, to include the middle.
 CROPS = 9
+MAX_PASS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -30,37 +33,51 @@ class _Entry:
 
 def prompts(subjects: Sequence[Subject], settings: Settings) -> list[str]:
     """Every prompt that training can show, once."""
-    shown = [photo.caption or subject.prompt for subject in subjects for photo in subject.photos]
+    shown = [text for each in subjects for photo in each.photos for text in _texts(photo, each.prompt, settings)]
     shown += [subject.class_prompt for subject in subjects if subject.class_prompt]
+    captions = dict.fromkeys(photo.caption for each in subjects for photo in each.class_photos if photo.caption)
+    shown += [text for caption in captions for text in orders(caption, settings)]
     return list(dict.fromkeys([*shown, ""] if settings.caption_dropout else shown))
+
+
+def _texts(photo: Photo, prompt: str, settings: Settings) -> list[str]:
+    return orders(photo.caption, settings) if photo.caption else [prompt]
+
+
+def showings(subjects: Sequence[Subject]) -> list[int]:
+    """How often one pass shows each photo of each subject: their repeats, in lowest terms."""
+    common = math.gcd(*(subject.repeats for subject in subjects))
+    return [subject.repeats // common for subject in subjects]
 
 
 def epoch_length(subjects: Sequence[Subject], settings: Settings) -> int:
     """The samples that --num_train_epochs and --validation_epochs count as one epoch, as diffusers' scripts do."""
-    photos = sum(len(subject.photos) for subject in subjects) * settings.repeats
+    photos = sum(len(subject.photos) * subject.repeats for subject in subjects) * settings.repeats
     return max(
         photos, len({subject.class_dir for subject in subjects if subject.class_dir}) * settings.num_class_images
     )
 
 
 class Dataset:
-    """An endless run of epochs, each of which shows every photo once. A batch may span several."""
+    """An endless run of epochs, each of which shows every photo, as often as its repeats say. A batch may span some."""
 
     def __init__(self, subjects: Sequence[Subject], settings: Settings, multiple: int) -> None:
         self._subjects = subjects
         self._settings = settings
         sizes = buckets(settings, multiple)
+        times = showings(subjects)
         self._entries = [
             _Entry(index, photo, nearest(photo, sizes))
             for index, subject in enumerate(subjects)
-            for photo in subject.photos
+            for photo in subject.photos * times[index]
         ]
+        self._per_epoch = Counter(entry.subject for entry in self._entries)
         self.sizes = sorted({entry.size for entry in self._entries})
         self._epoch = lru_cache(maxsize=4)(self._arrange_epoch)
         self._class_order = lru_cache(maxsize=4 * len(subjects))(self._arrange_class)
 
     def __len__(self) -> int:
-        """The number of photos."""
+        """The number of samples in an epoch."""
         return len(self._entries)
 
     def batch(self, first: int, count: int) -> list[tuple[Example, ...]]:
@@ -77,13 +94,18 @@ class Dataset:
     def _sample(self, index: int, entry: _Entry, turn: int, size: Size) -> tuple[Example, ...]:
         subject = self._subjects[entry.subject]
         dropped = self._draw("caption", index) < self._settings.caption_dropout * 2**63
-        prompt = "" if dropped else entry.photo.caption or subject.prompt
+        prompt = "" if dropped else self._prompt(entry.photo, subject.prompt, "photo", index)
         instance = Example(self._view(entry.photo, size, "photo", index), prompt, subject.weight)
-        if not subject.class_prompt or not subject.class_photos:
+        if not subject.class_photos:
             return (instance,)
         lap, place = divmod(turn, len(subject.class_photos))
         photo = subject.class_photos[self._class_order(entry.subject, lap)[place]]
-        return instance, Example(self._view(photo, size, "class", index), subject.class_prompt, subject.weight)
+        prompt = self._prompt(photo, subject.class_prompt or "", "class", index)
+        return instance, Example(self._view(photo, size, "class", index), prompt, subject.weight)
+
+    def _prompt(self, photo: Photo, fallback: str, role: str, index: int) -> str:
+        texts = _texts(photo, fallback, self._settings)
+        return texts[self._draw("wording", role, index) % len(texts)]
 
     def _view(self, photo: Photo, size: Size, role: str, index: int) -> View:
         settings = self._settings
@@ -96,7 +118,7 @@ class Dataset:
         entries = [self._entries[index] for index in self._shuffled(range(len(self)), "order", epoch)]
         if len(self.sizes) > 1:
             entries = self._by_shape(entries, epoch, head, count)
-        turns = Counter({index: epoch * len(subject.photos) for index, subject in enumerate(self._subjects)})
+        turns = Counter({index: epoch * samples for index, samples in self._per_epoch.items()})
         arranged = []
         for entry in entries:
             arranged.append((entry, turns[entry.subject]))

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..base import storage
 from ..base.errors import BadInput, Failure
 from ..base.storage.scratch import can_write
 from ..config import Settings
@@ -19,13 +18,13 @@ from .folders import MAX_FILES, is_litter
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
-def dataset_folder(settings: Settings, cache_dir: Path) -> Path:
-    """Where the photos of the dataset's training split are, unpacked from Parquet if that is how they come."""
+def dataset_folder(settings: Settings, cache_dir: Path, root: Path | None) -> Path:
+    """Where the photos of the dataset's training split are, unpacked from Parquet if that is how they come.
+
+    `root` is this node's copy of a dataset in a bucket or an archive.
+    """
     name = str(settings.dataset_name)
-    if storage.is_remote(name):
-        root = storage.local_copy(name, cache_dir, lambda key: not is_litter(key))
-    else:
-        root = Path(name) if Path(name).is_dir() else _download(name, settings.dataset_config_name, cache_dir)
+    root = root or (Path(name) if Path(name).is_dir() else _download(name, settings, cache_dir))
     if config := settings.dataset_config_name:
         if (root / config).is_dir():
             root /= config
@@ -37,11 +36,13 @@ def dataset_folder(settings: Settings, cache_dir: Path) -> Path:
     return next((split for split in (root / "train", root / "data/train") if split.is_dir()), root)
 
 
-def _download(name: str, config: str | None, cache_dir: Path) -> Path:
+def _download(name: str, settings: Settings, cache_dir: Path) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
 
-    shared = Path(constants.HF_HUB_CACHE)
-    cache = shared if can_write(shared) or constants.HF_HUB_OFFLINE else cache_dir / "hub"
+    shared, config = Path(constants.HF_HUB_CACHE), settings.dataset_config_name
+    cache = (
+        shared if (can_write(shared) and not settings.forget_photos) or constants.HF_HUB_OFFLINE else cache_dir / "hub"
+    )
     only = None if config in (None, "default") else [f"{config}/*"]
     try:
         return Path(snapshot_download(name, repo_type="dataset", allow_patterns=only, cache_dir=cache))

@@ -3,15 +3,16 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, reduce
 from io import BytesIO
 from pathlib import Path
 
-from PIL import Image, ImageChops, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageChops, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from ..base.errors import BadInput
 
 MAX_PIXELS = 250_000_000
+MAX_PNG_METADATA = 64 * 2**20
 # Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
@@ -30,12 +31,39 @@ def open_photo(path: Path) -> Image.Image:
 
 
 def open_mask(path: Path, *, transparency: bool) -> Image.Image:
-    """How much each pixel counts: the picture's opacity if `transparency`, or else its brightness over black."""
+    """How much each pixel counts: the opacity if `transparency` or if it is a cut-out, or else the brightness."""
     with opened(path) as file:
         image = _upright(file)
+        alpha = _alpha(image)
         if transparency:
-            return _alpha(image)
-        return ImageChops.multiply(_eight_bit(image).convert("RGBA").convert("L"), _alpha(image))
+            return alpha
+        brightness = _brightness(image)
+        return alpha if _is_cut_out(brightness, alpha) else ImageChops.multiply(brightness, alpha)
+
+
+def _brightness(mask: Image.Image) -> Image.Image:
+    """Segmentation tools mark the subject with the number 1 or with a colour, and either counts in full."""
+    if mask.mode.startswith("I") and _peak(clipped := mask.convert("I").convert("L")) < 255:
+        mask = clipped  # 8-bit values in a deeper file
+    channels = _eight_bit(mask).convert("RGBA").split()[:3]
+    brightest, darkest = reduce(ImageChops.lighter, channels), reduce(ImageChops.darker, channels)
+    peak, colour = _peak(brightest), _peak(ImageChops.subtract(brightest, darkest))
+    if peak == 1 or colour > 32:
+        return brightest.point(lambda value: min(255, round(value * 255 / peak)))
+    return brightest
+
+
+def _is_cut_out(brightness: Image.Image, alpha: Image.Image) -> bool:
+    """Whether parts are transparent, and the rest is something other than a mask painted in black and white."""
+    if not any(alpha.histogram()[:128]):
+        return False
+    shades = brightness.histogram(alpha)
+    black, white = sum(shades[:8]), sum(shades[-8:])
+    return not white or black + white < 0.9 * sum(shades)
+
+
+def _peak(image: Image.Image) -> int:
+    return max(value for value, pixels in enumerate(image.histogram()) if pixels)
 
 
 def looks_like_picture(path: Path) -> bool:
@@ -59,6 +87,9 @@ def opened(path: Path) -> Iterator[Image.Image]:
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # each decoder has its own
         if reason := getattr(error, "strerror", None):
             raise BadInput(f"{path} cannot be read: {reason}.") from None
+        if "MAX_TEXT" in str(error):
+            limit = f"{MAX_PNG_METADATA // 2**20} MiB"
+            raise BadInput(f"{path} has more than {limit} of metadata, the limit. Export it without.") from None
         raise BadInput(f"{path} is damaged or cut short ({str(error).strip()}). Copy it again or remove it.") from None
 
 
@@ -70,6 +101,7 @@ def _formats() -> tuple[str, ...]:
 
         pillow_heif.register_heif_opener()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit would turn away a 200-megapixel phone
+    PngImagePlugin.MAX_TEXT_CHUNK = MAX_PNG_METADATA  # Photoshop's XMP and printers' profiles exceed Pillow's 1 MiB
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 

@@ -18,6 +18,7 @@ PICTURES |= {".bmp", ".gif", ".jp2", ".ppm", ".pgm"}
 CAPTIONS = {".txt", ".caption"}
 METADATA = {"metadata.jsonl", "metadata.csv"}
 _MASK = re.compile(r"(.+)(\.mask|-masklabel)")
+_LABEL = re.compile(r".+-(masklabel\d+|condlabel)")  # OneTrainer's
 _LITTER = re.compile(
     r"(\.|~\$).*|.*~|.*:zone\.identifier|.*\.(aae|xmp|lnk|tmp|bak|part|crdownload)|(eh)?thumbs(_vista)?\.db|desktop\.ini"
     r"|icon\r|__macosx|__pycache__|@eadir|@recycle|@recently-snapshot|#recycle|#snapshot|\$recycle\.bin"
@@ -61,7 +62,7 @@ class Listing:
         return self.name(picture), self.name(picture.with_suffix(""))
 
 
-def list_folder(root: Path, exclude: Collection[Path] = ()) -> Listing:
+def list_folder(root: Path, exclude: Collection[Path] = (), caption_ending: str | None = None) -> Listing:
     """Everything under `root` but the folders in `exclude`, in an order that no file system affects."""
     listing = Listing(root)
     files = []
@@ -70,7 +71,7 @@ def list_folder(root: Path, exclude: Collection[Path] = ()) -> Listing:
         if len(files) > MAX_FILES:
             raise BadInput(f"{root} holds more than {MAX_FILES:,} files, which is the limit. Is it the right folder?")
     for path in sorted(files, key=lambda path: (listing.name(path), path)):
-        _file_away(path, listing)
+        _file_away(path, listing, {caption_ending} if caption_ending else CAPTIONS)
     return listing
 
 
@@ -92,14 +93,18 @@ def _walk(root: Path, seen: set[Path]) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if not is_litter(name))
 
 
-def _file_away(path: Path, listing: Listing) -> None:
+def _file_away(path: Path, listing: Listing, caption_endings: set[str]) -> None:
     suffix, stem = path.suffix.lower(), listing.name(path.with_suffix(""))
     if path.exists() and not path.is_file():
         listing.skipped[path] = "not a regular file"
     elif path.name.lower() in METADATA:
         listing.metadata.append(path)
-    elif suffix in CAPTIONS:
+    elif suffix in caption_endings:
         listing.captions[stem.removesuffix(".txt")].append(path)  # Notepad hides the ending that it adds
+    elif suffix in CAPTIONS:
+        listing.skipped[path] = "--caption_extension names another ending"
+    elif suffix in PICTURES and _LABEL.fullmatch(stem):
+        listing.skipped[path] = "a label, and not a photo; the mask that counts is NAME-masklabel.png"
     elif suffix in PICTURES and (mask := _MASK.fullmatch(stem)):
         listing.masks[mask[1]] = path
     elif suffix in PICTURES or looks_like_picture(path):

@@ -27,8 +27,9 @@ class Subject(BaseModel):
     """For photos that have no caption."""
     photos: tuple[Photo, ...]
     weight: float = 1.0
+    repeats: int = 1
     class_prompt: str | None = None
     class_dir: str | None = None
-    """The location as the user gave it, or None without prior preservation."""
+    """Where missing class images are to be put, as the user gave it. None if none are ever generated."""
     class_photos: tuple[Photo, ...] = ()
     """Those that exist already, up to the number wanted."""

@@ -9,6 +9,7 @@ from ..config import Settings
 from .folders import Listing
 from .subjects import Photo, Subject
 from .views import buckets, nearest
+from .wording import untrained_words
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ def summarise(subject: Subject, location: str, listing: Listing, settings: Setti
     details = [f"{len(photos) - len(bare):,} with captions"] if len(bare) < len(photos) else []
     details += [f'{len(bare):,} with the prompt "{subject.prompt}"'] if bare else []
     details += [f"{masked:,} with masks"] if masked else []
+    details += [count(subject.repeats, "repeat")] if subject.repeats > 1 else []
     log.info("Photos: %s in %s (%s).", f"{len(photos):,}", location, ", ".join(details))
     if 0 < len(bare) < len(photos):
         log.info("No caption, so the instance prompt is used: %s.", some(bare, root))
@@ -40,16 +42,26 @@ def summarise(subject: Subject, location: str, listing: Listing, settings: Setti
         have, want = len(subject.class_photos), settings.num_class_images
         log.info("Class images: %d in %s, and %d to generate.", have, subject.class_dir, want - have)
 
-    reasons = defaultdict(list)
-    for path, reason in listing.skipped.items():
-        reasons[reason].append(path)
-    for reason, paths in reasons.items():
-        log.warning("Skipped %s (%s).", some(paths, root), reason)
+    if words := untrained_words(subject):
+        log.warning(
+            'No caption in %s has "%s", so the prompt "%s" is never trained. To begin every caption with it, add '
+            '--caption_prefix "[trigger],".',
+            *(location, " ".join(words), subject.prompt),
+        )
+    warn_of_skipped(listing)
     if small := [photo.path for photo in photos if _is_small(photo, settings)]:
         log.warning("Too small for the training resolution, and so scaled up: %s.", some(small, root))
     copies = Counter(photo.digest for photo in photos)
     if repeated := [photo.path for photo in photos if copies[photo.digest] > 1]:
         log.warning("Copies of one another, and each is trained on: %s.", some(repeated, root))
+
+
+def warn_of_skipped(listing: Listing) -> None:
+    reasons = defaultdict(list)
+    for path, reason in listing.skipped.items():
+        reasons[reason].append(path)
+    for reason, paths in reasons.items():
+        log.warning("Skipped %s (%s).", some(paths, listing.root), reason)
 
 
 def _is_small(photo: Photo, settings: Settings) -> bool:

@@ -15,6 +15,7 @@ Size = tuple[int, int]
 
 # Few shapes make whole batches likely, and compiled blocks are compiled again for each.
 ASPECT_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
+_MASK_READING = 2  # raise it when `open_mask` changes, since masks are cached with the latents
 
 
 def buckets(settings: Settings, multiple: int) -> list[Size]:
@@ -72,7 +73,7 @@ class View:
         """Changes with the pixels and the mask, and not with the name of a file. A photo's views sort together."""
         identity = (
             self.photo.digest,
-            self.photo.mask_digest,
+            self.photo.mask_digest and (self.photo.mask_digest, _MASK_READING),
             self.size,
             self.left,
             self.top,

@@ -87,6 +87,8 @@ class Page:
 
     @cached_property
     def _photos(self) -> list[list[str]]:
+        if self.job.settings.forget_photos:
+            return []
         return [
             [_inline(thumbnail(open_photo(photo.path))) for photo in subject.photos[:MOST_PHOTOS]]
             for subject in self.job.subjects

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from ..base.storage import is_remote
+from ..data import trigger_phrase
 from ..job import Job
 from ..models.layout import LORA_FILE
 
@@ -21,8 +22,7 @@ def run_name(job: Job) -> str:
 
 
 def trigger_phrases(job: Job) -> list[str]:
-    """One for each subject. Where every photo has a caption and there is no prompt, a caption is the best guide."""
-    return [subject.prompt or subject.photos[0].caption or "" for subject in job.subjects]
+    return [trigger_phrase(subject, job.settings) for subject in job.subjects]
 
 
 def export_command(job: Job, step: int) -> str:

@@ -64,7 +64,8 @@ class DataSettings(Group):
     caption_extension: str | None = None
     """The ending of the caption files beside the photos (default: .txt or .caption)."""
     caption_prefix: str | None = None
-    """Words to put before every caption that lacks them, such as the trigger."""
+    """Words to put before every caption that lacks them, such as "sks dog,". Here and in captions, [trigger] stands
+    for the instance prompt."""
     shuffle_caption: bool = False
     """Show the comma-separated parts of each caption in varying order."""
     keep_tokens: NonNegativeInt = 0
@@ -83,6 +84,8 @@ class DataSettings(Group):
     """Where class images are kept. Missing ones are generated, and reused by later runs."""
     num_class_images: PositiveInt = 100
     """How many class images to train on."""
+    class_captions: bool = False
+    """Show each class image that has a caption with that, and not with --class_prompt."""
     repeats: PositiveInt = 1
     """How many passes over the photos count as one epoch."""
     resolution: PositiveInt = 512
@@ -97,6 +100,10 @@ class DataSettings(Group):
     """Mirror photos at random."""
     image_interpolation_mode: Interpolation = "lanczos"
     """The filter that resizes photos."""
+    skip_bad_photos: bool = False
+    """Leave out, with a warning, each photo that is damaged or has a bad mask, instead of refusing the job."""
+    forget_photos: bool = False
+    """Keep the photos out of the report, and remove their copies and latents from --work_dir when the job ends."""
 
     @field_validator("aspect_ratio_buckets")
     @classmethod

@@ -1,0 +1,59 @@
+"""Pair photos with their masks, and prove that each mask marks something."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ..base.errors import BadInput
+from .decoding import open_mask
+from .folders import Listing
+from .inspection import Facts
+from .subjects import Photo
+from .survey import Survey
+
+
+def find_masks(
+    location: str | None, listing: Listing, photos: dict[Path, Facts], survey: Survey
+) -> dict[Path, Photo | None]:
+    """The photos that can be trained on, each with its mask if it has one. `location` is a folder of masks."""
+    if not survey.settings.masked_loss and not location:
+        listing.skipped |= dict.fromkeys(listing.masks.values(), "a mask, but --masked_loss is off")
+        return dict.fromkeys(photos)
+    named = listing.masks | (_masks_in(location, listing, survey) if location else {})
+    masks = {path: named[name] for path in photos for name in reversed(listing.names(path)) if name in named}
+    facts = survey.inspect(list(dict.fromkeys(masks.values())), listing.root / "masks") | photos
+    masks = {path: path for path, found in photos.items() if found.transparent} | masks
+    if photos and not masks:
+        survey.problems.append(
+            f"No photo in {listing.root} has a mask. For dog.jpg, save one as dog.mask.png beside it, "
+            "or as dog.png in --mask_data_dir."
+        )
+    readable = {path: masks[path] for path in photos if masks.get(path) in facts}
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        faults = dict(zip(readable, pool.map(lambda path: _fault(path, masks[path], facts), readable), strict=True))
+    for fault in filter(None, faults.values()):
+        survey.reject(fault)
+    good = {path: facts[mask].photo(mask) for path, mask in readable.items() if not faults[path]}
+    return {path: good.get(path) for path in photos if path in good or path not in masks}
+
+
+def _masks_in(location: str, listing: Listing, survey: Survey) -> dict[str, Path]:
+    root = survey.open(location, "--mask_data_dir")
+    if survey.settings.train_data_dir and (root / listing.root.name).is_dir():
+        root /= listing.root.name
+    folder = survey.listing(root)
+    return {folder.names(path)[1]: path for path in folder.pictures} | folder.masks
+
+
+def _fault(photo: Path, mask: Path, facts: dict[Path, Facts]) -> str | None:
+    ours, theirs = facts[mask], facts[photo]
+    if abs(ours.width / ours.height * theirs.height / theirs.width - 1) > 0.02:
+        sizes = [f"{found.width}x{found.height}" for found in (ours, theirs)]
+        return f"{mask} is {sizes[0]}, but its photo is {sizes[1]}. Give them one shape."
+    try:
+        if open_mask(mask, transparency=mask == photo).getbbox():
+            return None
+    except BadInput as error:
+        return str(error)
+    blank = "wholly transparent" if mask == photo else "all black"
+    return f"{mask} is {blank}, so nothing would be learnt from the photo. A mask is white where the subject is."
