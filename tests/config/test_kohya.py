@@ -1,17 +1,19 @@
 """Commands and TOML files that were written for kohya's scripts."""
 
 import logging
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
-from tests.harness import train
+from tests.harness import job_for, train
 from trainer.base.errors import BadInput
 from trainer.config.fields import SETTINGS
 from trainer.config.foreign.fates import Ignored, Refused, Renamed
 from trainer.config.foreign.kohya.names import KOHYA
 from trainer.config.foreign.names import ACCELERATE, DIFFUSERS, fate_of
+from trainer.data import prompts
 
 # Those of all the scripts for SD, SDXL, SD3 and FLUX.1. One that takes a value ends in "=".
 FLAGS = (Path(__file__).parent / "kohya_flags.txt").read_text().split()
@@ -191,3 +193,19 @@ def test_a_command_trains_kohyas_layers(load, write, settings, photos, kind, scr
         names = list(lora.keys())
         assert any(lora.get_tensor(name).any() for name in names if layer in name and "lora_up" in name)
         assert any(name.startswith("lora_te") for name in names)
+
+
+def test_named_folders_and_a_dataset_config_make_the_same_job(load, write, settings, photos, tmp_path):
+    for folder in ("img/10_sks dog", "reg/1_dog"):
+        shutil.copytree(photos, tmp_path / folder)
+    write(
+        "data.toml",
+        '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "img/10_sks dog"\nclass_tokens = "sks dog"\nnum_repeats = 10\n'
+        '[[datasets.subsets]]\nimage_dir = "reg/1_dog"\nclass_tokens = "dog"\nis_reg = true',
+    )
+    paths = {name: settings()[name] for name in ("pretrained_model_name_or_path", "output_dir", "work_dir")}
+    for data in ("--train_data_dir img --reg_data_dir reg", "--dataset_config data.toml"):
+        loaded = load(f"flux_train_network.py {data} --max_train_epochs 2", defaults=paths)
+        job = job_for(**loaded.model_dump(exclude_unset=True))
+        assert job.settings.max_train_steps == 2 * 10 * 5
+        assert set(prompts(job.subjects, job.settings)) == {"sks dog", "dog"}
