@@ -55,7 +55,7 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
             "max_sequence_length" not in model.spec.defaults,
             "max_sequence_length",
         ),
-        ("without --with_prior_preservation", not classes, "prior_loss_weight num_class_images"),
+        ("without --with_prior_preservation", not classes, "prior_loss_weight num_class_images class_captions"),
         ("beside --reg_data_dir, whose pictures are all used", classes and settings.reg_data_dir, "num_class_images"),
         ("without --dataset_name", not settings.dataset_name, "dataset_config_name image_column"),
         ("without --shuffle_caption", not settings.shuffle_caption, "keep_tokens"),
