@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from ..base.console import duration
-from ..base.errors import Exit
+from ..base.errors import BadInput, Exit
 from ..base.storage import open_store
 from ..config import Parser
 from ..report.standing import Standing, no_standing, read_standing
@@ -18,13 +18,16 @@ def main(argv: list[str]) -> int:
     parser.add_argument("output_dir", metavar="OUTPUT_DIR", help="The run's folder or s3:// URL, or a file of runs.")
     parser.add_argument("--batch", action="store_true", help="The folder or URL holds a batch's config files.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, for scripts.")
+    parser.add_argument("--page", metavar="FILE", help="Also write an HTML page that compares a batch's runs.")
     try:
         arguments = parser.parse_args(argv)
         location = arguments.output_dir
         if arguments.batch or (location.endswith(SUFFIXES) and Path(location).is_file()):
-            batch = survey.status(list(survey.standings(location).values()))
+            batch = survey.status(location, arguments.page)
             print(json.dumps(batch, indent=2) if arguments.json else survey.table(batch))
             return Exit.FINISHED
+        if arguments.page:
+            raise BadInput("--page compares the runs of a batch. One run has its own report.html.")
         standing = read_standing(open_store(location))
     except Exception as error:
         if "--json" in argv:

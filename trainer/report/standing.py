@@ -12,11 +12,16 @@ Standing = dict[str, Any]
 
 
 def read_standing(store: Store) -> Standing:
-    status, previews = read_status(store), []
+    status = read_status(store)
+    return _standing(status, [each for each in read_previews(store) if each.step <= status.step])
+
+
+def read_previews(store: Store) -> list[Preview]:
+    previews = []
     for line in (read_if_present(store, PREVIEWS) or b"").splitlines():
         with suppress(ValueError, AttributeError):  # the last row may be half written
             previews.append(Preview.model_validate_json(line))
-    return _standing(status, [each for each in previews if each.step <= status.step])
+    return previews
 
 
 def no_standing(state: Literal["absent", "unknown", "waiting", "refused"], cause: str | None) -> Standing:

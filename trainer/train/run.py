@@ -1,4 +1,4 @@
-"""A run, in order: prompts, weights, class images, checkpoint, latents, training, export."""
+"""A run, in order: prompts, weights, class images, checkpoint, latents, training, export, pictures."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -29,6 +29,7 @@ from .loop import Loop
 from .lora import StartingWeights
 from .memory import gpu_budget
 from .model import LOSSES, TrainingModel
+from .pictures import draw_pictures
 from .previews import Previews, preview_prompts
 from .runtime import Runtime
 from .sampling import Sampler
@@ -71,7 +72,8 @@ def run(job: Job, runtime: Runtime) -> None:
 def _run(job: Job, runtime: Runtime, output: Output) -> None:
     settings, world = job.settings, runtime.world
     family = family_for(job.model, settings)
-    prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *preview_prompts(job), ""])
+    drawn = [*preview_prompts(job), *settings.export_prompt, ""]
+    prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *drawn])
 
     runtime.check_stop()
     networks = TrainingModel(job, family)
@@ -94,6 +96,9 @@ def _run(job: Job, runtime: Runtime, output: Output) -> None:
         previews = Previews(job, world, sampler, fixed_noise_loss, reporter, checkpoints)
         Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position).run()
         exported = _export(job, world, engine, output)
+        if settings.export_prompt:
+            with engine.as_exported():
+                draw_pictures(job, world, sampler, output)
         if reporter:
             reporter.finish(exported)
             push(settings, output.folder, exported)

@@ -18,6 +18,7 @@ from ...config import Parser
 from ...config.runs import Run, read_shared
 from ...plan import summary
 from ...plan.prepare import prepare
+from ...report.comparison import write_comparison
 from ...report.standing import Standing, no_standing, read_standing
 from ...state.status import NoRun
 from .source import SUFFIXES, Source
@@ -72,11 +73,14 @@ def _plan(run: Run) -> dict[str, Any]:
     }
 
 
-def standings(location: str) -> dict[Run, Standing]:
-    _, shared, _ = read_shared([], Parser())
-    runs = _runs(Source(location, shared))
+def status(location: str, page: str | None) -> dict[str, Any]:
+    source = Source(location, read_shared([], Parser())[1])
     with ThreadPoolExecutor(READERS) as threads:
-        return dict(zip(runs, threads.map(_standing, runs), strict=True))
+        runs = list(threads.map(_standing, _runs(source)))
+    if page:
+        write_comparison(Path(page).expanduser(), source.name, runs)
+    gpu_seconds = round(sum(run["gpu_seconds"] or 0 for run in runs), 1)
+    return {"runs": runs, "counts": Counter(run["state"] for run in runs), "gpu_seconds": gpu_seconds}
 
 
 def _standing(run: Run) -> Standing:
@@ -90,11 +94,6 @@ def _standing(run: Run) -> Standing:
     except Failure as error:
         standing = no_standing("unknown", str(error))
     return {"name": run.name, "output_dir": run.output_dir} | standing
-
-
-def status(runs: list[Standing]) -> dict[str, Any]:
-    gpu_seconds = round(sum(run["gpu_seconds"] or 0 for run in runs), 1)
-    return {"runs": runs, "counts": Counter(run["state"] for run in runs), "gpu_seconds": gpu_seconds}
 
 
 def table(batch: dict[str, Any]) -> str:

@@ -16,10 +16,14 @@ class ReportingSettings(Group):
     """Preview every so many passes over the photos, in place of --validation_steps."""
     num_validation_images: PositiveInt = 4
     """How many pictures to make for each prompt."""
+    export_prompt: tuple[str, ...] = ()
+    """A prompt to draw after the export, into pictures/ in the output. Repeat the flag for several."""
+    export_num_images: PositiveInt = 4
+    """How many pictures to draw for each --export_prompt."""
     num_inference_steps: PositiveInt = 25
-    """Denoising steps for previews and class images (default: the model's own)."""
+    """Denoising steps for previews, class images and --export_prompt (default: the model's own)."""
     validation_guidance_scale: float = 7.5
-    """Guidance for previews and class images (default: the model's own)."""
+    """Guidance for previews, class images and --export_prompt (default: the model's own)."""
     dino_model: str = "facebook/dinov2-small"
     """The model that compares previews with the photos: a Hub name, a folder, an s3:// URL, or none."""
     clip_model: str = "openai/clip-vit-base-patch32"

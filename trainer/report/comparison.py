@@ -1,0 +1,78 @@
+"""One page for a batch: its runs side by side, with the settings that differ, their scores and their pictures."""
+
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from PIL import Image
+
+from ..base.errors import BadInput
+from ..base.storage.folder import disk_errors, replace_file
+from ..base.storage.many import open_one_of_many
+from ..base.storage.store import Store, is_contained
+from ..config.groups.cluster import ClusterSettings
+from ..state.ranking import read_ranking
+from ..state.record import read_record
+from .history import thumbnail
+from .standing import Standing, read_previews
+
+MARK = b'<meta name="generator" content="dreamfleet batch">'
+MOST_PROMPTS, MOST_SEEDS = 4, 2
+READERS = 8
+SCORES = ("subject_fidelity", "prompt_fidelity", "variety", "fixed_noise_loss")
+UNTELLING = {"output_dir", "work_dir", "hub_model_id", *ClusterSettings.model_fields}
+
+
+class Row(NamedTuple):
+    standing: Standing
+    settings: dict[str, Any]
+    pictures: dict[str, list[str]]
+    """For each prompt, data: URLs."""
+
+
+def write_comparison(file: Path, name: str, runs: Sequence[Standing]) -> None:
+    with disk_errors(file):
+        if file.exists() and MARK not in file.read_bytes():
+            raise BadInput(f"{file} exists, and is not a batch's page. Choose another --page.")
+    with ThreadPoolExecutor(READERS) as threads:
+        rows = list(threads.map(_row, runs))
+    begun = [row.settings for row in rows if row.settings]
+    names = sorted({name for settings in begun for name in settings} - UNTELLING)
+    templates = FileSystemLoader(Path(__file__).with_name("templates"))
+    jinja = Environment(loader=templates, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    page = jinja.get_template("comparison.html").render(
+        name=name,
+        rows=rows,
+        differing=[name for name in names if any(each.get(name) != begun[0].get(name) for each in begun)],
+        scores=[name for name in SCORES if any(name in run["scores"] for run in runs)],
+    )
+    replace_file(file, page.encode(errors="replace"))
+
+
+def _row(run: Standing) -> Row:
+    if run["max_train_steps"] is None:  # there is no record
+        return Row(run, {}, {})
+    store = open_one_of_many(run["output_dir"])
+    record, pictures = read_record(store), defaultdict(list)
+    for prompt, files in list(_files(store, run).items())[:MOST_PROMPTS]:
+        for key in filter(is_contained, files[:MOST_SEEDS]):
+            with suppress(OSError), Image.open(BytesIO(store.read(key))) as image:  # it may have been removed
+                pictures[prompt].append(f"data:image/webp;base64,{b64encode(thumbnail(image)).decode()}")
+    return Row(run, record.settings if record else {}, dict(pictures))
+
+
+def _files(store: Store, run: Standing) -> dict[str, list[str]]:
+    """Those that were scored, or else those drawn after the export. By seed, so that the runs' pictures line up."""
+    previews = {preview.step: preview for preview in read_previews(store) if preview.step <= run["step"]}
+    if previews:
+        return previews.get(run["recommended_step"], previews[max(previews)]).pictures
+    files = defaultdict(list)
+    for picture in sorted(read_ranking(store), key=lambda picture: (picture.prompt, picture.seed)):
+        files[picture.prompt].append(picture.file)
+    return files
