@@ -1,12 +1,15 @@
 """What crosses from the launcher to its workers: everything about the run, checked and resolved."""
 
 from pathlib import Path
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field, model_validator
 
 from .config import Settings
 from .data import Subject
 from .models import Model
+
+CodecName = Literal["fp8", "int8", "nf4"]
 
 
 class Layout(BaseModel):
@@ -28,10 +31,20 @@ class Layout(BaseModel):
     stochastic_rounding: bool = False
     """Keep no fp32 master weights, and round each update up or down at random so that small ones survive on average."""
     eight_bit_adam: bool = False
-    fp8_frozen: bool = False
-    """Store frozen weights in 8 bits."""
+    frozen_codec: CodecName | None = None
+    """Store the blocks' frozen matrices in fewer bits."""
     fp8_matmul: bool = False
     """Multiply by the denoiser's frozen weights in 8 bits."""
+
+    @computed_field
+    def fp8_frozen(self) -> bool:
+        return self.frozen_codec == "fp8"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_fp8_frozen(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A layout that was stored when fp8 was the only codec has no other word for it."""
+        return {"frozen_codec": "fp8"} | fields if fields.get("fp8_frozen") else fields
 
 
 class Job(BaseModel):

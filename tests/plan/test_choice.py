@@ -16,7 +16,7 @@ from trainer.base.errors import BadInput
 from trainer.cluster.placement import Placement
 from trainer.config import Settings
 from trainer.engine.units import _divide
-from trainer.job import Layout
+from trainer.job import Job, Layout
 from trainer.plan import summary
 from trainer.plan.hardware import Hardware
 from trainer.plan.memory import GIB
@@ -67,6 +67,59 @@ def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(pl
     assert "--no_fp8_base forbids it" in caplog.text
 
 
+@pytest.mark.parametrize(("codec", "bits"), [("fp8", 8.0625), ("int8", 8.0625), ("nf4", 4.25)])
+def test_a_codec_that_is_asked_for_is_counted_and_logged(plan, caplog, codec, bits):
+    with caplog.at_level(logging.INFO):
+        job = plan("flux", 79, rank=16, base_precision=codec)
+    weights = summary.memory(job)["weights_gib"]
+    assert weights * GIB == pytest.approx(FLUX_WEIGHTS * bits / 16, rel=0.03)
+    exact = (FLUX_WEIGHTS + 2 * summary.memory(job)["trained_parameters"]) / GIB
+    assert f"base in {codec} the weights take {weights:.1f} GiB instead of {exact:.1f}" in caplog.text
+    assert "To fit the GPU" not in caplog.text
+    assert f"{codec} base" in summary.headline(job)
+    assert job.layout.model_dump()["fp8_frozen"] == job.settings.fp8_base == (codec == "fp8")
+    assert Job.model_validate_json(job.model_dump_json()).layout == job.layout
+
+
+def test_a_layout_that_was_stored_with_fp8_frozen_still_means_it():
+    assert Layout.model_validate_json('{"fp8_frozen": true}').frozen_codec == "fp8"
+    assert Layout.model_validate_json('{"fp8_frozen": false}').frozen_codec is None
+
+
+@pytest.mark.parametrize(("host", "demands"), [(16, []), (999, ["--fp8_base"]), (999, ["--base_precision", "int8"])])
+def test_four_bits_are_never_chosen_but_a_refusal_offers_them(
+    full_size, photos, tmp_path, monkeypatch, capsys, host, demands
+):
+    monkeypatch.setattr(Hardware, "find", lambda *_, **__: Hardware(1, gpu_memory=12 * GIB, host_memory=host * GIB))
+    flags = ["plan", "--pretrained_model_name_or_path", full_size("flux"), "--instance_data_dir", str(photos)]
+    flags += ["--instance_prompt", "sks", "--output_dir", str(tmp_path / "output"), "--work_dir", str(tmp_path)]
+    flags += ["--rank", "16", "--json", *demands]
+    assert cli.main(flags) == 2
+    advice = re.search(r"4 bits would fit: (.*?)\.", capsys.readouterr().err)[1]
+    assert cli.main([*flags, *shlex.split(advice)]) == 0
+    assert json.loads(capsys.readouterr().out)["layout"]["frozen_codec"] == "nf4"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"method": "full"}, "--base_precision nf4 needs a LoRA"),
+        ({"rank": 4, "zero_stage": 2}, "--base_precision nf4 needs .* ZeRO stage 0"),
+        ({"rank": 4, "fp8_matmul": True}, "--fp8_matmul needs .* no --base_precision nf4"),
+    ],
+)
+def test_what_a_codec_cannot_go_with_is_named(plan, changes, cause):
+    with pytest.raises(BadInput, match=cause):
+        plan("sd15", 79, base_precision="nf4", **changes)
+
+
+@pytest.mark.parametrize(("codec", "switch"), [("int8", "--fp8_base"), ("fp8", "--no_fp8_base")])
+def test_two_answers_on_the_bases_precision_are_refused(settings, capsys, codec, switch):
+    flags = [f"--{name}={value}" for name, value in settings(rank=4, base_precision=codec).items()]
+    assert cli.main(["plan", *flags, switch]) == 2
+    assert f"--base_precision {codec} contradicts {switch}." in capsys.readouterr().err
+
+
 def test_explicit_settings_win(plan):
     assert plan("flux", 22, rank=16, fp8_base=False).layout.offload_parameters
     assert plan("sd15", 79, zero_stage=2, gradient_checkpointing=True).layout == Layout(zero_stage=2, recompute=1)
@@ -109,7 +162,7 @@ def test_a_job_that_cannot_fit_is_refused_with_flags_that_do(plan, full_size, ph
 
 
 def test_where_nothing_helps_it_says_so(plan):
-    with pytest.raises(BadInput, match="text encoder must fit"):
+    with pytest.raises(BadInput, match=r"text encoder must fit .* no setting helps\. If you"):
         plan("flux", 8)
     with pytest.raises(BadInput, match="lower --train_batch_size"):
         plan("sd15", 8, train_batch_size=256)

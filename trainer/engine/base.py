@@ -14,7 +14,6 @@ from torch import Tensor
 from ..base.seeds import derive_seed
 from ..families.model import DTYPES
 from ..job import Job
-from . import quantised
 from .exchange import exchanged
 from .fp8 import Fp8Linear
 from .optimizers import Optimizer
@@ -52,11 +51,10 @@ class Engine(ABC):
         resident |= {pack.names: flat.detach() for flat, pack in missing}
         for unit in self.assembly.units:
             if pack := unit.packs.get("quantised"):
-                if pack.names not in resident:
-                    resident[pack.names] = quantised.load(
-                        pack, weights, DTYPES[self.settings.mixed_precision], self.world.device
-                    )
-                unit.encoded = resident[pack.names]
+                key, dtype = (unit.codec, pack.names), DTYPES[self.settings.mixed_precision]
+                if key not in resident:
+                    resident[key] = unit.codec.load(pack, weights, dtype, self.world.device)
+                unit.encoded = resident[key]
         with ThreadPoolExecutor(READERS) as readers:
             list(readers.map(lambda layer: layer.load(weights, self.world.device, resident), self.fp8_layers))
 

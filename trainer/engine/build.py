@@ -12,6 +12,7 @@ from .base import Engine
 from .fp8 import use_fp8_products
 from .kernels import can_compile, compile_blocks
 from .plain import PlainEngine
+from .quantised import CODECS
 from .units import Assembly, Resident, Storage
 from .world import World
 from .zero import ZeroEngine
@@ -28,7 +29,8 @@ def build_engine(
     """`components` are on the meta device. `losses` calls them, and the first of its results is the one to minimise."""
     layout = job.layout
     name, block_of = job.model.denoiser, family.spec.block_of
-    storage = Storage(world.device, family.dtype, layout.fp8_frozen, world.size, resident)
+    codec = CODECS[layout.frozen_codec] if layout.frozen_codec else None
+    storage = Storage(world.device, family.dtype, codec, world.size, resident)
     fp8_layers = use_fp8_products(name, components[name], block_of) if layout.fp8_matmul else []
     compiles = layout.compile and can_compile(world.device)
     if compiles and world.device.type == "cuda":

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from .quantised import compiled_decode
+from .quantised import compiled
 from .units import Unit
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,8 @@ def compile_blocks(blocks: Sequence[Unit]) -> None:
     """Blocks of one kind share one compiled graph, so sixty compile in the time of two, if their inputs are alike."""
     for unit in blocks:
         unit.training_forward = torch.compile(_with_separate_outputs(unit.plain_forward), dynamic=False)
-        unit.decode = compiled_decode()
+        if "quantised" in unit.packs:
+            unit.decode = compiled(unit.codec.decode)
     if first := next((unit for unit in blocks if "trained" in unit.packs), None):
         first.training_forward = _with_inputs_as_from_a_block(first.training_forward)
 

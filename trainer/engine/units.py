@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .packs import Pack
-from .quantised import decode
+from .quantised import Codec, Encoded
 
 Resident = dict[Hashable, Any]
 """Frozen weights that are on the device already, by the names of the parameters that they hold."""
@@ -43,15 +43,15 @@ class Storage:
 
     device: torch.device
     dtype: torch.dtype
-    quantises: bool
-    """Whether the blocks' frozen matrices are kept in 8 bits."""
+    codec: Codec | None
+    """For the blocks' frozen matrices."""
     ranks: int
     resident: Resident
 
 
 class Unit(nn.Module):
     def __init__(
-        self, component: str, block: nn.Module, refs: Sequence[ParameterRef], storage: Storage, quantises: bool
+        self, component: str, block: nn.Module, refs: Sequence[ParameterRef], storage: Storage, codec: Codec | None
     ) -> None:
         super().__init__()
         self.component = component
@@ -65,7 +65,7 @@ class Unit(nn.Module):
         self.packs: dict[str, Pack] = {}
         self._refs: dict[str, list[ParameterRef]] = {}
         for ref in refs:
-            is_quantised = quantises and ref.parameter.ndim > 1  # norms and biases are few, and sensitive
+            is_quantised = codec and ref.parameter.ndim > 1  # norms and biases are few, and sensitive
             role = "trained" if ref.parameter.requires_grad else "quantised" if is_quantised else "frozen"
             self._refs.setdefault(role, []).append(ref)
         for role, chosen in sorted(self._refs.items(), reverse=True):
@@ -74,9 +74,10 @@ class Unit(nn.Module):
                 flat = storage.resident.get(pack.names) if role == "frozen" else None
                 flat = torch.zeros(pack.numel, dtype=storage.dtype, device=storage.device) if flat is None else flat
                 self.register_parameter(role, nn.Parameter(flat, requires_grad=role == "trained"))
-        self.encoded: tuple[Tensor, ...] = ()
-        """The codes and scales of the "quantised" pack, once it is loaded."""
-        self.decode: Callable[..., Tensor] = decode
+        self.encoded: Encoded = ()
+        """The "quantised" pack, once it is loaded."""
+        if codec:
+            self.codec, self.decode = codec, codec.decode
         # Between calls the block keeps an empty parameter in each place, to answer for its dtype and device.
         self._placeholder = torch.empty(0, dtype=storage.dtype, device=storage.device)
         self._unbind()
@@ -145,7 +146,7 @@ class Assembly(nn.Module):
                 dtype = storage.dtype if buffer.is_floating_point() else buffer.dtype
                 setattr(model.get_submodule(owner), attribute, buffer.to(storage.device, dtype))
             for block, refs in _divide(component, model, block_of).items():
-                self.units.append(Unit(component, block, refs, storage, storage.quantises and block is not model))
+                self.units.append(Unit(component, block, refs, storage, None if block is model else storage.codec))
                 self.add_module(str(len(self.units)), self.units[-1])
                 if block is not model:
                     self.blocks.append(self.units[-1])

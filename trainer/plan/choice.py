@@ -1,5 +1,6 @@
 """The fastest layout that fits, among those that the user's settings allow."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -7,10 +8,12 @@ from typing import Any
 
 from ..base.errors import BadInput
 from ..config import Settings
-from ..job import Job, Layout
+from ..job import CodecName, Job, Layout
 from .hardware import Hardware
 from .memory import GIB, Footprint
 from .workload import Workload
+
+log = logging.getLogger(__name__)
 
 COMPILING_PAYS = 2e12
 """Activations over a whole run, in elements, whose traffic compiling saves enough of: 150 steps of 12 B weights."""
@@ -22,6 +25,7 @@ def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Lay
     if not layouts:
         raise BadInput(_contradiction(work, settings, hardware))
     if layout := next((layout for layout in layouts if _fits(work, settings, hardware, layout)), None):
+        _announce_codec(layout, work, settings, hardware)
         return layout
     assert hardware.gpu_memory is not None
     footprints = [Footprint.of(work, settings, layout, hardware.ranks) for layout in layouts]
@@ -29,10 +33,12 @@ def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Lay
         raise BadInput(
             f"This job needs about {min(hosts) / GIB:.0f} GiB of host memory for each rank, and its container allows "
             f"{hardware.host_memory / GIB:.1f}. Raise that limit{'' if work.frozen else ', or train a LoRA'}."
+            f"{_in_four_bits(work, settings, hardware)}"
         )
     raise BadInput(
         f"This job needs about {min(footprint.gpu for footprint in footprints) / GIB:.1f} GiB on each GPU and has "
-        f"{hardware.gpu_memory / GIB:.1f}. {_nearest(work, settings, hardware)} "
+        f"{hardware.gpu_memory / GIB:.1f}. {_nearest(work, settings, hardware)}"
+        f"{_in_four_bits(work, settings, hardware)} "
         "If you think the estimate too high, a larger --gpu_memory overrules it."
     )
 
@@ -46,7 +52,8 @@ def as_settings(layout: Layout) -> dict[str, Any]:
         "gradient_checkpointing": layout.recompute > 0,
         "use_8bit_adam": layout.eight_bit_adam,
         "stochastic_rounding": layout.stochastic_rounding,
-        "fp8_base": layout.fp8_frozen,
+        "fp8_base": layout.frozen_codec == "fp8",
+        "base_precision": layout.frozen_codec or "auto",
     }
 
 
@@ -57,6 +64,14 @@ def advice_after_running_out(job: Job) -> str:
         f"If another program shares it, end that. Otherwise run again with --gpu_memory {max(lower, 1)}, which chooses "
         "a leaner layout, or with --gradient_checkpointing, a smaller --train_batch_size or a lower --resolution."
     )
+
+
+def _announce_codec(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> None:
+    if settings.base_precision != "auto":
+        exact = layout.model_copy(update={"frozen_codec": None})
+        sizes = (Footprint.of(work, settings, each, hardware.ranks).weights / GIB for each in (layout, exact))
+        traded = "With the frozen base in %s the weights take %.1f GiB instead of %.1f. This changes the result."
+        log.info(traded, layout.frozen_codec, *sizes)
 
 
 def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layout]:
@@ -75,8 +90,10 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
     compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
     may_graph = hardware.is_cuda and work.has_fixed_shapes and settings.compile != "off" and not settings.lora_dropout
     recomputes = [eighths / 8 for eighths in range(9)]
-    for stage, recompute, flags in product(range(4), recomputes, product((False, True), repeat=8)):
-        offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding, fp8 = flags
+    # Only fp8's speed has been measured on a GPU, so the others must be asked for.
+    codecs: list[CodecName | None] = [None, "fp8"] if settings.base_precision == "auto" else [settings.base_precision]
+    for stage, recompute, flags, codec in product(range(4), recomputes, product((False, True), repeat=7), codecs):
+        offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding = flags
         if (stage < 3 and (keep or node_copy)) or keep + node_copy + offload_parameters > 1:
             continue
         if (graph and (stage or not may_graph)) or (node_copy and not hardware.node_ranks):
@@ -92,13 +109,15 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
             cuda_graph=graph,
             stochastic_rounding=rounding,
             eight_bit_adam=eight_bit,
-            fp8_frozen=fp8,
+            frozen_codec=codec,
             fp8_matmul=settings.fp8_matmul,
         )
 
 
 def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
     plain, lean = layout.zero_stage == 0, layout.eight_bit_adam or settings.optimizer == "adafactor"
+    quantised = layout.frozen_codec is not None
+    codec_flag = "--fp8_base" if settings.base_precision == "auto" else f"--base_precision {settings.base_precision}"
     rules = {
         "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3": (
             layout.offload_optimizer and (plain or lean)
@@ -111,11 +130,11 @@ def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
         "--stochastic_rounding needs bf16, ZeRO stage 0, and 8-bit AdamW or Adafactor": (
             layout.stochastic_rounding and not (plain and lean and settings.mixed_precision == "bf16")
         ),
-        "--fp8_base needs a LoRA, ZeRO stage 0 and gradient checkpointing": (
-            layout.fp8_frozen and not (plain and settings.method == "lora" and layout.recompute == 1)
+        f"{codec_flag} needs a LoRA, ZeRO stage 0 and gradient checkpointing": (
+            quantised and not (plain and settings.method == "lora" and layout.recompute == 1)
         ),
-        "--fp8_matmul needs ZeRO stage 0, 1 or 2, and no --fp8_base": (
-            layout.fp8_matmul and (layout.zero_stage == 3 or layout.fp8_frozen)
+        f"--fp8_matmul needs ZeRO stage 0, 1 or 2, and no {codec_flag}": (
+            layout.fp8_matmul and (layout.zero_stage == 3 or quantised)
         ),
     }
     return [rule for rule, broken in rules.items() if broken]
@@ -149,7 +168,7 @@ def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware
         cost += 0.1
     if not layout.cuda_graph:
         cost += 0.5 if work.is_unet else 0.15
-    cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + layout.fp8_frozen
+    cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + bool(layout.frozen_codec)
     return cost + 3 * layout.offload_optimizer + 3 * layout.offload_parameters
 
 
@@ -170,12 +189,9 @@ def _fits(work: Workload, settings: Settings, hardware: Hardware, layout: Layout
 
 def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
     """What would fit: the same job with fewer demands on the layout, or on more GPUs."""
-    chosen = settings.model_dump(exclude_unset=True)
-    free = Settings(**{name: value for name, value in chosen.items() if name not in as_settings(Layout())})
-    for layout in _ranked(work, free, hardware):
-        if _fits(work, free, hardware, layout):
-            changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}
-            return f"It would fit with {' '.join(f'--{name} {str(value).lower()}' for name, value in changes.items())}."
+    if flags := _flags_that_fit(work, settings, hardware):
+        return f"It would fit with {flags}."
+    free = _without_demands(settings)
     for ranks in (hardware.ranks * 2**doublings for doublings in range(1, 7)):
         more = replace(hardware, ranks=ranks)
         if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more)):
@@ -183,3 +199,23 @@ def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
     if work.largest_frozen_encoder * work.bytes_per_value > 0.85 * (hardware.gpu_memory or 0):
         return "Its largest text encoder must fit on one GPU, so no setting helps."
     return "More such GPUs would not help: lower --train_batch_size or --resolution."
+
+
+def _in_four_bits(work: Workload, settings: Settings, hardware: Hardware) -> str:
+    """int8 is no smaller than fp8, so it is never what makes a job fit."""
+    flags = _flags_that_fit(work, settings, hardware, base_precision="nf4")
+    return f" A less exact base in 4 bits would fit: {flags}." if flags else ""
+
+
+def _flags_that_fit(work: Workload, settings: Settings, hardware: Hardware, **added: str) -> str:
+    """Those that add these settings, and take back any demands on the layout that stand in the way."""
+    chosen, free = settings.model_dump(exclude_unset=True), _without_demands(settings).replace(**added)
+    for layout in _ranked(work, free, hardware):
+        if _fits(work, free, hardware, layout):
+            changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}
+            return " ".join(f"--{name} {str(value).lower()}" for name, value in (added | changes).items())
+    return ""
+
+
+def _without_demands(settings: Settings) -> Settings:
+    return Settings(**settings.model_dump(exclude_unset=True, exclude=set(as_settings(Layout()))))

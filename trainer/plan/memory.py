@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Self
 
 from ..config import Settings
-from ..job import Layout
+from ..job import CodecName, Layout
 from .deepspeed import BUCKET, OPTIMIZER_PIECE
 from .workload import Workload
 
@@ -55,8 +55,8 @@ class Footprint:
         share = 1 / ranks if stage else 1
 
         base: float = (trained + work.frozen) * value
-        if layout.fp8_frozen:
-            base -= (work.frozen - work.outside_blocks) * (value - 1 - value / 256)
+        if layout.frozen_codec:
+            base -= (work.frozen - work.outside_blocks) * (value - encoded_bytes(layout.frozen_codec, value))
         weights = base * share if stage == 3 else base
         if layout.node_ranks:
             weights += base / layout.node_ranks
@@ -89,6 +89,12 @@ class Footprint:
         )
 
 
+def encoded_bytes(codec: CodecName, bytes_per_scale: int) -> float:
+    """Of one value, with its share of a scale."""
+    code, row = {"fp8": (1, 256), "int8": (1, 256), "nf4": (0.5, 64)}[codec]
+    return code + bytes_per_scale / row
+
+
 def outside_torch(layout: Layout, ranks: int) -> float:
     """The GPU memory that torch's allocator neither holds nor counts."""
     return RUNTIME + (COLLECTIVES if ranks > 1 else LONE_COMMUNICATOR if layout.zero_stage else 0)
@@ -104,8 +110,10 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     passes = value * (kept + live_blocks * activations / work.blocks)
     if not work.frozen:
         passes += 2 * block  # its gradients, loose and then packed
-    if layout.fp8_frozen:
+    if layout.frozen_codec:
         passes += block
+    if layout.frozen_codec == "nf4":  # unless it is compiled, decoding makes an int32 index for every two values
+        passes += 2 * work.largest_block
     update = 0.0
     if layout.eight_bit_adam:
         update = TUNING + 16 * work.trained * share / UPDATE_PIECES

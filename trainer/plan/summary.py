@@ -35,7 +35,7 @@ def headline(job: Job) -> str:
         "CUDA graph": layout.cuda_graph,
         "8-bit AdamW": layout.eight_bit_adam,
         "stochastic rounding": layout.stochastic_rounding,
-        "fp8 base": layout.fp8_frozen,
+        f"{layout.frozen_codec} base": layout.frozen_codec,
         "fp8 products": layout.fp8_matmul,
     }
     how = ["fp32" if settings.mixed_precision == "no" else settings.mixed_precision, *filter(options.get, options)]

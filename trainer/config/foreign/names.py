@@ -47,7 +47,9 @@ DIFFUSERS: dict[str, Fate] = {
     "validation_model_path": Ignored(_OWN_PREVIEWS),
     "validation_num_inference_steps": Ignored(_OWN_PREVIEWS),
     "validation_scheduler": Ignored("previews use the model's own scheduler"),
-    "bnb_quantization_config_path": Refused("bitsandbytes is not supported. --fp8_base halves a LoRA's base"),
+    "bnb_quantization_config_path": Refused(
+        "bitsandbytes is not supported. --base_precision nf4 or int8 quantises a LoRA's base"
+    ),
     "class_labels_conditioning": Refused(_DEEPFLOYD),
     "cond_image_column": Refused(_EDITING),
     "do_edm_style_training": Refused("EDM is not supported. Leave it out, and use a standard model", switch=True),

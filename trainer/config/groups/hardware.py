@@ -1,6 +1,6 @@
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 
 from . import Group
 
@@ -24,6 +24,9 @@ class HardwareSettings(Group):
     """Train bf16 weights with no fp32 copy, rounding at random (default: only when a copy does not fit)."""
     fp8_base: bool = False
     """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit on the GPU)."""
+    base_precision: Literal["auto", "fp8", "int8", "nf4"] = "auto"
+    """How a LoRA's frozen base is stored. int8 is the size of fp8 and more exact; nf4 is half that size and less
+    exact. auto leaves it to --fp8_base."""
     fp8_matmul: bool = False
     """Multiply by a LoRA's frozen base in 8 bits: faster and less exact. Needs bf16 and an Ada GPU or a later one."""
     allow_tf32: bool = False
@@ -33,3 +36,15 @@ class HardwareSettings(Group):
     turns off CUDA graphs."""
     gpu_memory: PositiveFloat | None = None
     """GiB to use on each GPU (default: all of it). With `plan`, describes GPUs that this machine lacks."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fp8_is_asked_for_by_either_name(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"fp8_base": True} | values if values.get("base_precision") == "fp8" else values
+
+    @model_validator(mode="after")
+    def _one_base_precision(self) -> Self:
+        if self.base_precision != "auto" and self.fp8_base != (self.base_precision == "fp8"):
+            switch = "--fp8_base" if self.fp8_base else "--no_fp8_base"
+            raise ValueError(f"--base_precision {self.base_precision} contradicts {switch}. Keep one")
+        return self
