@@ -24,6 +24,8 @@ class Place:
     transposed: bool = False
     convolution: bool = False
     """The original has a 1×1 convolution for this linear layer."""
+    flat: bool = False
+    """The original has this table as one row."""
 
 
 Scheme = Callable[[str, Config], Place]

@@ -203,6 +203,8 @@ class Opener:
         for folder in () if source.file else ("vae", ""):
             if "config.json" in source.files_in(folder):
                 return self._component(source, folder, stem)
+        if "vae" not in outline.spec.sections(outline.config(outline.denoiser)):
+            raise BadInput(f"{outline.spec.title} takes another VAE only as a diffusers folder, not as {source.label}.")
         tensors = source.tensors([source.only_file("VAE")], weights=self.weights)
         wanted = pipeline.tensors(self._weight_paths(pipeline, "vae"), weights=False)
         extracted = single_file.extract(tensors, single_file.BARE_VAE, wanted, outline.config("vae"), source.label)

@@ -4,6 +4,7 @@ Such a file has no configs and no tokenizers. A diffusers pipeline of the same a
 headers say which tensors to look for.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -124,6 +125,7 @@ def _unstack(
 ) -> dict[str, LazyTensor]:
     shapes = [wanted[name].shape for name, _ in parts]
     stacked = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if len(parts) > 1 else shapes[0]
+    stacked = (math.prod(stacked),) if parts[0][1].flat else stacked
     if _squeeze(info.shape) != _squeeze(stacked[::-1] if parts[0][1].transposed else stacked):
         raise BadInput(f"{label} has the shape {info.shape}, not {stacked}.")
     made, row = {}, 0
@@ -139,6 +141,8 @@ def _stack(infos: list[TensorInfo], place: naming.Place) -> LazyTensor:
     shape = (sum(info.shape[0] for info in infos), *infos[0].shape[1:])
     if place.transposed:
         return LazyTensor(shape[::-1], tuple(infos), transposed=True)
+    if place.flat:
+        shape = (math.prod(shape),)
     if place.convolution:
         shape = (*shape[:2], 1, 1)
     return LazyTensor(shape, swap_halves(infos[0]) if place.swapped else tuple(infos))

@@ -78,7 +78,7 @@ def _sampling_code(job: Job) -> list[str]:
         "width": settings.resolution,
         "height": settings.resolution,
         "num_inference_steps": settings.num_inference_steps,
-        "guidance_scale": settings.validation_guidance_scale,
+        **model.spec.guidance_arguments(settings.validation_guidance_scale),
         "max_sequence_length": settings.max_sequence_length if "max_sequence_length" in model.spec.defaults else None,
     }
     arguments = (f"    {name}={value!r}," for name, value in sampling.items() if value is not None)

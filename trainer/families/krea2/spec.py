@@ -46,7 +46,7 @@ class Krea2Spec(QwenLatentSpec):
     distilled = {"num_inference_steps": 8, "validation_guidance_scale": 0.0}
 
     def original_place(self, name: str, config: Config) -> Place:
-        return Place(*rename(name, NAMES))
+        return Place(*rename(name, NAMES), flat=name.startswith("transformer_blocks.") and name.endswith("_table"))
 
 
 SPEC = Krea2Spec()
