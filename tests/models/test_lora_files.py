@@ -265,10 +265,13 @@ def test_what_is_no_plain_lora_is_refused_for_what_it_is(lora, continued, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["flux2"])
-def test_kleins_lora_can_have_the_output_layers_of_its_single_blocks(kind, settings):
+def test_kleins_lora_has_the_output_layers_of_its_single_blocks(kind, settings):
     singles = {f"transformer.single_transformer_blocks.{block}.attn.to_out" for block in (0, 1)}
-    output = train(**settings(kind, rank=2, lora_layers="attn.to_out"))
-    assert {name for name, delta in deltas(load_file(output / NATIVE), 1).items() if delta.any()} == singles
+    usual, named = (
+        {name for name, delta in deltas(load_file(train(**job) / NATIVE), 1).items() if delta.any()}
+        for job in (settings(kind, rank=2), settings(kind, "named", rank=2, lora_layers="attn.to_out"))
+    )
+    assert named == singles < usual
 
 
 def test_the_kohya_copy_describes_its_run_and_no_location(miniature, continued, caplog, tmp_path):

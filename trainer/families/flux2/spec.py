@@ -13,7 +13,7 @@ class Flux2KleinSpec(TwoStreamSpec):
         "max_sequence_length": 512,
         "num_inference_steps": 50,
         "validation_guidance_scale": 4.0,
-        "lora_layers": f"{JOINT_ATTENTION},attn.to_qkv_mlp_proj",
+        "lora_layers": f"{JOINT_ATTENTION},attn.to_qkv_mlp_proj,attn.to_out",
     }
     distilled = {"num_inference_steps": 4, "validation_guidance_scale": 1.0}
 
