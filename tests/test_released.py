@@ -15,6 +15,10 @@ from trainer.config.foreign.names import ACCELERATE, DIFFUSERS, Refused, fate_of
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 PREVIEWS = {"validation_prompt": ("sks",), "num_validation_images": 1, "dino_model": "none", "clip_model": "none"}
+FLUX2_LAYERS = (  # the release's default, which lacked the single blocks' output layers
+    "attn.to_q,attn.to_k,attn.to_v,attn.to_out.0,attn.add_q_proj,attn.add_k_proj,attn.add_v_proj,attn.to_add_out,"
+    "attn.to_qkv_mlp_proj"
+)
 
 
 def printed(*argv):
@@ -66,7 +70,8 @@ def results(settings, tmp_path):
 def seeded_run(settings, name):
     """The losses, and a sum of the weights to which each contributes in its own measure."""
     kind, method = name.split()
-    output = train(**settings(kind, name, method=method, learning_rate=1e-2, adam_epsilon=1e-4))
+    layers = {"lora_layers": FLUX2_LAYERS} if name == "flux2 lora" else {}
+    output = train(**settings(kind, name, method=method, learning_rate=1e-2, adam_epsilon=1e-4, **layers))
     weights = [tensor.double().square().sum().item() for _, tensor in sorted(master_weights(output).items())]
     return [*(row["loss"] for row in metrics(output)), sum(index * each for index, each in enumerate(weights, 1))]
 
