@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -164,3 +165,14 @@ def test_a_node_whose_workers_cannot_start_fails_no_run(runs_file, workers, tmp_
 def test_flags_that_cannot_apply_are_refused(runs_file, argv):
     code, words = batch(runs_file({}), *argv)
     assert code == 2 and argv[0].partition("=")[0] in words
+
+
+def test_photos_are_forgotten_however_a_run_ends(runs_file, workers, photos, tmp_path):
+    workers.before = faults
+    archive = shutil.make_archive(str(tmp_path / "photos"), "zip", photos)
+    file = runs_file({}, {"seed": 101}, {"global_batch_size": 3, "train_batch_size": 2}, instance_data_dir=archive)
+    code, words = batch(file, "--forget_photos")
+    assert code == 2 and "1 finished, 2 failed" in words
+    assert cli.main(["plan", file, "--forget_photos"]) == 2
+    assert not list((tmp_path / "work-output").rglob("*.png"))
+    assert cli.main(["plan", file]) == 2 and list((tmp_path / "work-output").rglob("*.png"))

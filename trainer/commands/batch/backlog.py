@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections import deque
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from ...base.errors import BadInput, Failure, Stopped
@@ -13,6 +14,7 @@ from ...cluster.outcome import Outcome
 from ...cluster.signals import StopFlag
 from ...cluster.warm import ALONE
 from ...config.runs import Run
+from ...data import forgetting
 from ...job import Job
 from ...plan.prepare import prepare
 from ...report import trackers
@@ -47,6 +49,8 @@ class Backlog:
         self._waiting: deque[Run] = deque()
         self._elsewhere: list[Run] = []
         self._ready: Planned | None = None
+        self._copies: dict[Run, ExitStack] = {}
+        """Of the photos of the runs in hand, to be removed under --forget_photos."""
         self._is_outdated = False
         self._is_over = False
         self._last_ending = time.monotonic()
@@ -91,6 +95,7 @@ class Backlog:
         return None
 
     def end(self, run: Run, failure: Failure | None) -> None:
+        self._let_go(run, finished=not failure)
         if failure:
             log.error("%s: %s", run.name, failure)
         with self._lock:
@@ -107,14 +112,27 @@ class Backlog:
         self.end(run, failure)
 
     def put_back(self, run: Run) -> None:
+        self._let_go(run)
         with self._lock:
             self._waiting.append(run)
 
     def give_way(self, run: Run) -> None:
         """Another node was faster. Go on from some other place, or both would plan the same next run too."""
+        self._let_go(run)
         with self._lock:
             self._elsewhere.append(run)
             self._waiting.rotate(random.randrange(len(self._waiting) + 1))
+
+    def close(self) -> None:
+        for run in list(self._copies):
+            self._let_go(run)
+
+    def _let_go(self, run: Run, *, finished: bool = False) -> None:
+        copies = self._copies.pop(run, ExitStack())
+        if finished:
+            copies.close()
+        else:
+            copies.__exit__(Stopped, Stopped(), None)
 
     def _look_for_runs(self) -> None:
         runs = self._source.read()
@@ -128,6 +146,7 @@ class Backlog:
 
     def _consider(self, run: Run) -> None:
         try:
+            self._let_go(run)
             if not run.settings:
                 raise BadInput(run.refusal)
             store = open_one_of_many(run.settings.output_dir)
@@ -141,6 +160,7 @@ class Backlog:
                 log.info("Planning %s", run.name)
                 self._is_outdated = False
                 trackers.check(run.settings)
+                self._copies.setdefault(run, ExitStack()).enter_context(forgetting(run.settings, staged=True))
                 self._ready = Planned(run, prepare(run.settings, ALONE), record)
         except Stopped:
             self.put_back(run)

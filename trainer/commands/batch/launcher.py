@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 
 from ...base.errors import BadInput, Failure, Stopped
 from ...base.threads import in_background
@@ -51,7 +52,8 @@ def launch(argv: list[str], stop: StopFlag) -> None:
         if os.environ.get("WANDB_RUN_ID"):
             raise BadInput("WANDB_RUN_ID would make one W&B run of all the batch's. Unset it.")
         backlog = Backlog(source, stop, wait=options.wait, retry_failed=options.retry_failed)
-        _work(backlog, node, group=source.name)
+        with closing(backlog):
+            _work(backlog, node, group=source.name)
         _conclude(backlog)
     except Failure as failure:
         record(Outcome.of(failure), node.outcome_file)

@@ -16,6 +16,7 @@ from ...cluster.sources import find_placement
 from ...cluster.warm import ALONE
 from ...config import Parser
 from ...config.runs import Run, read_shared
+from ...data import forgetting
 from ...plan import summary
 from ...plan.prepare import prepare
 from ...report.comparison import write_comparison
@@ -58,7 +59,8 @@ def _plan(run: Run) -> dict[str, Any]:
         if not run.settings:
             raise BadInput(run.refusal)
         log.info("Checking %s", run.name)
-        job = prepare(run.settings, ALONE, weights=False)
+        with forgetting(run.settings):
+            job = prepare(run.settings, ALONE, weights=False)
     except Failure as refusal:
         absent = dict.fromkeys(("summary", "settings", "layout", "memory"))
         return known | {"cause": str(refusal), "steps": 0, "samples": 0} | absent
