@@ -7,14 +7,17 @@ from pathlib import Path
 import pytest
 
 from trainer import cli
-from trainer.base.errors import BadInput
+from trainer.base.errors import BadInput, Stopped
+from trainer.base.storage import open_store
 from trainer.base.storage.folder import FolderStore
 from trainer.cluster import warm
 from trainer.cluster.signals import StopFlag
 from trainer.commands.batch.backlog import Backlog
+from trainer.commands.batch.slot import Slot
 from trainer.commands.batch.source import Source
 from trainer.config import Parser, load_settings
 from trainer.config.runs import read_shared
+from trainer.state.record import RECORD, Record
 
 
 def read(file, *flags):
@@ -93,3 +96,14 @@ def test_each_worker_sees_one_gpu(monkeypatch, listed, third):
     monkeypatch.setattr(warm, "visible_gpus", lambda: [object()] * 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
     assert warm._own_gpu(2) == {"CUDA_VISIBLE_DEVICES": third}
+
+
+def test_a_run_that_ended_elsewhere_since_it_was_planned_is_not_begun_again(runs_file):
+    backlog = Backlog(Source(runs_file({}), {}), StopFlag(), wait=0, retry_failed=False)
+    backlog._consider(backlog._waiting.popleft())
+    planned = backlog.take()
+    store, failed = open_store(planned.run.output_dir), Record(run="run", state="failed", attempt=6).encode()
+    store.write(RECORD, failed)
+    with pytest.raises(Stopped):
+        Slot(backlog, None)._attempt(planned)
+    assert store.read(RECORD) == failed

@@ -19,10 +19,11 @@ from ..base.threads import Flag
 from ..job import Job
 from .catalog import complete_manifests, find_checkpoints, named_checkpoint, named_folder
 from .identity import identity_of, photos_digest, recipe_changes, require_same_result, require_same_run
-from .lease import Lease
+from .lease import Check, Lease
 from .manifest import Manifest
 from .output import EXPORT_MARKERS, PREVIEWS, output_folder
 from .ownership import card_digest, refuse_scripts_checkpoint, take_names
+from .ranking import PICTURES
 from .record import Record, State
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Claim:
 
 
 @contextmanager
-def claim(job: Job, leader: bool, stop: Flag) -> Iterator[Claim]:
+def claim(job: Job, leader: bool, stop: Flag, check: Check | None = None) -> Iterator[Claim]:
     """Leave by an exception, `Stopped` or another, unless the run has finished: its message is recorded."""
     store = open_with_retries(job.settings.output_dir, job.settings.upload_timeout, stop=stop)
     if not leader:
@@ -60,7 +61,7 @@ def claim(job: Job, leader: bool, stop: Flag) -> Iterator[Claim]:
         previous = found
         return _next_attempt(store, job, found)
 
-    lease = Lease(open_store(job.settings.output_dir), stop)
+    lease = Lease(open_store(job.settings.output_dir), stop, check)
     record = lease.acquire(store, begin)
     if record is None:
         yield Claim(finished=True)
@@ -168,7 +169,8 @@ def _is_finished(record: Record, job: Job) -> bool:
     deciding = [name for name in ours if name.startswith("export_")] + ["push_to_hub", "hub_model_id"]
     if job.settings.resume_from_checkpoint != "latest":
         deciding += ["resume_from_checkpoint", *recipe_changes(record.settings, job).keys() - {"max_train_steps"}]
-    unchanged = all(record.settings.get(name, ours[name]) == ours[name] for name in deciding)
+    stored = {"export_prompt": []} | record.settings
+    unchanged = all(stored.get(name, ours[name]) == ours[name] for name in deciding)
     return record.state == "finished" and record.step >= job.settings.max_train_steps and unchanged
 
 
@@ -181,6 +183,7 @@ def _progress(store: Store, job: Job, step: int) -> dict[str, int]:
     return {
         "class_images": sum(len(subject.class_photos) for subject in job.subjects),
         "previews": previews,
+        "pictures": len(store.list(PICTURES)) if job.settings.export_prompt else 0,
         "cached": sum(1 for name in CACHES for _ in (job.cache_dir / name).glob("*/*.safetensors")),
     }
 

@@ -20,9 +20,13 @@ RENEWALS = 5
 TERMS_TO_WAIT = 2
 """A replacement often starts a little before the job that it replaces is told to stop."""
 
+Check = Callable[[Record | None], None]
+"""Sees the record each time that it is read before the lease is taken, and may give up by raising."""
+
 
 class Lease:
-    def __init__(self, store: Store, stop: Flag) -> None:
+    def __init__(self, store: Store, stop: Flag, check: Check | None = None) -> None:
+        self.check = check
         self.store = store
         self.stop = stop
         self.lost = threading.Event()
@@ -65,6 +69,8 @@ class Lease:
             asked = time.monotonic()
             content = read_if_present(store, RECORD)
             record = Record.decode(content)
+            if self.check:
+                self.check(record)
             holder = record.holder if record else None
             if holder is None or holder.is_known_dead():
                 return content

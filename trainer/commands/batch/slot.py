@@ -1,9 +1,7 @@
 """One GPU's part in a batch: take a planned run, claim its output, and watch the worker do it."""
 
 import logging
-import math
 import sys
-import time
 
 from ...base.errors import BadInput, Failure, Stopped
 from ...base.storage.many import open_one_of_many
@@ -11,24 +9,12 @@ from ...base.threads import Flag
 from ...cluster.outcome import Kind
 from ...cluster.warm import WarmWorker
 from ...state.claim import claim
-from ...state.record import Record, read_record
+from ...state.record import Record
 from ...state.refusal import withdraw_refusal
 from ...state.request import note_request
 from .backlog import Backlog, Planned
 
 log = logging.getLogger(__name__)
-
-
-class Impatience:
-    """A stop flag that also rises when a claim has waited too long. The output is taken, and other runs wait."""
-
-    def __init__(self, stop: Flag, record: Record | None) -> None:
-        self._stop = stop
-        lease_left = record.holder.seconds + 2 if record and record.holder else 0
-        self.deadline = time.monotonic() + lease_left + 1
-
-    def is_set(self) -> bool:
-        return self._stop.is_set() or time.monotonic() > self.deadline
 
 
 class Slot:
@@ -51,12 +37,14 @@ class Slot:
         """Raises `Stopped` if the run is not ours to do now."""
         run, job, record = planned
         store = open_one_of_many(job.settings.output_dir)
-        if read_record(store) != record:
-            raise Stopped
-        impatience, held = Impatience(self.backlog.stop, record), None
+
+        def as_planned(found: Record | None) -> None:
+            if found != record:  # another node has taken the run, or has even ended it
+                raise Stopped
+
+        held = None
         try:
-            with claim(job, True, impatience) as held:
-                impatience.deadline = math.inf
+            with claim(job, True, self.backlog.stop, as_planned) as held:
                 assert run.settings
                 note_request(store, run.settings)
                 if not held.finished:
