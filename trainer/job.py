@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, computed_field, model_validator
 
 from .config import Settings
-from .data import Subject
+from .data import Photo, Subject
 from .models import Model
 
 CodecName = Literal["fp8", "int8", "nf4"]
@@ -54,6 +54,7 @@ class Job(BaseModel):
     """With the family's and the hardware's defaults filled in."""
     model: Model
     subjects: tuple[Subject, ...]
+    preview_references: tuple[Photo, ...] = ()
     layout: Layout
     nodes: int
     world_size: int

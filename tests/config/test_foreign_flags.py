@@ -45,7 +45,7 @@ validation_num_inference_steps= pretrained_text_encoder_4_name_or_path= pretrain
 """)
 REFUSED = words("""
 bnb_quantization_config_path= class_labels_conditioning= do_edm_style_training cond_image_column=
-vae_encode_mode= validation_image=
+vae_encode_mode=
 enable_npu_flash_attention final_validation_prompt= hub_token= lora_blocks= text_encoder_out_layers=
 text_encoder_use_attention_mask tokenizer_max_length= tokenizer_name= use_dora validation_images= aws_access_key_id=
 aws_secret_access_key= deepspeed_exclusion_filter= deepspeed_inclusion_filter= deepspeed_moe_layer_cls_names= env=

@@ -62,10 +62,10 @@ class Stock:
         return getattr(self.pipeline, self.family.model.denoiser)
 
     @torch.no_grad()
-    def run(self, **arguments):
+    def run(self, height=HEIGHT, width=WIDTH, **arguments):
         if "max_sequence_length" in inspect.signature(self.pipeline.__call__).parameters:
             arguments["max_sequence_length"] = self.family.settings.max_sequence_length
-        usual = {"height": HEIGHT, "width": WIDTH, "num_inference_steps": 3, "output_type": "pt"}
+        usual = self.family.spec.size_arguments(width, height) | {"num_inference_steps": 3, "output_type": "pt"}
         return self.pipeline(generator=torch.Generator().manual_seed(0), **usual | arguments).images
 
     @torch.no_grad()
@@ -100,7 +100,7 @@ class Stock:
         guidance = self.family.settings.guidance_scale if self.family.spec.takes_guidance else 0
         with mock.patch.dict(vars(scheduler), ours), mock.patch.dict(vars(pipeline), prepare_latents=with_our_latents):
             self.run(prompt=list(prompts), guidance_scale=guidance, num_inference_steps=1, **arguments)
-        return self.unpacked(step.call_args.args[0])
+        return self.unpacked(step.call_args.args[0], noisy.shape)
 
     def posterior(self, pixels):
         """A VAE that was made for films takes a picture as one frame."""
@@ -115,9 +115,7 @@ class Stock:
             return self.pipeline._pack_latents(latents, *latents.shape)
         return latents
 
-    def unpacked(self, carried):
+    def unpacked(self, carried, shape):
         """The inverse of `packed`, found by packing each element's index."""
-        scale = self.pipeline.vae_scale_factor
-        shape = (len(carried), -1, HEIGHT // scale, WIDTH // scale)
         origins = self.packed(torch.arange(carried.numel()).view(shape))
         return carried.flatten()[origins.flatten().argsort()].view(shape)

@@ -64,6 +64,7 @@ def picture(pipe):
     length = {"max_sequence_length": 16} if hasattr(pipe, "transformer") else {}
     generator = torch.Generator().manual_seed(0)
     options = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
+    options |= {"max_area": 32 * 32} if type(pipe).__name__ == "FluxKontextPipeline" else {}
     return pipe(prompt="sks", generator=generator, **options, **length).images
 
 

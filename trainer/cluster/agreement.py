@@ -20,6 +20,8 @@ LOCATIONS = {
     "pretrained_model_name_or_path",
     "instance_data_dir",
     "mask_data_dir",
+    "reference_data_dir",
+    "validation_image",
     "subjects",
     "output_dir",
     "work_dir",
@@ -72,6 +74,7 @@ def _summary(subject: Subject) -> str:
     """Class images are left out: a node that lacks some makes them again."""
     content = (
         [(photo.digest, photo.caption, photo.mask_digest) for photo in subject.photos],
+        [reference.digest for photo in subject.photos for reference in photo.references],
         (subject.prompt, subject.class_prompt, subject.weight),
     )
     return (

@@ -27,7 +27,7 @@ PREFIX = "DREAMFLEET_"
 # Kubernetes gives every pod such variables for each Service whose name begins with "dreamfleet".
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://.*")
-_READ = re.compile(r".*_(data_dir|name_or_path)|hostfile|dataset_name|base_pipeline")
+_READ = re.compile(r".*_(data_dir|name_or_path)|hostfile|dataset_name|base_pipeline|validation_image")
 _WRITTEN = re.compile(r"(output|work)_dir|outcome_file")
 _MAY_BE_PATH = re.compile(r"(dino|clip)_model|logging_dir|resume_from_checkpoint")
 _EPILOG = """\
@@ -141,6 +141,8 @@ def _locate(name: str, choice: Choice) -> Choice:
     if name in SETTINGS and SETTINGS[name].is_table:
         items = choice.value if isinstance(choice.value, list | tuple) else [choice.value]
         return choice._replace(value=[entry for item in items for entry in _entries(choice._replace(value=item))])
+    if isinstance(choice.value, list | tuple) and _READ.fullmatch(name):
+        return choice._replace(value=[_locate(name, choice._replace(value=item)).value for item in choice.value])
     if not isinstance(choice.value, str) or not choice.value:
         return choice
     if _MAY_BE_PATH.fullmatch(name):

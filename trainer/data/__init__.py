@@ -6,6 +6,7 @@ from .forgetting import forgetting, photo_cache
 from .gather import gather_subjects
 from .inspection import describe
 from .lengths import warn_of_long_prompts
+from .references import open_reference, preview_references, reference_views
 from .subjects import Photo, Subject
 from .views import View
 from .wording import trigger_phrase

@@ -14,6 +14,7 @@ from .folders import Listing
 from .forgetting import photo_cache
 from .kohya import numbered_folders, warn_of_numbered_folders
 from .masks import find_masks
+from .references import with_references
 from .subjects import Subject
 from .summary import count, some, summarise
 from .survey import Survey, place
@@ -89,11 +90,13 @@ def _subject(given: SubjectSettings, listing: Listing, survey: Survey) -> Subjec
         )
     captions = {path: with_trigger(caption, prompt, settings) for path, caption in (captions or {}).items()}
     masks = find_masks(given.mask_data_dir, listing, facts, survey)
-    if not masks and settings.skip_bad_photos:
+    photos = [facts[path].photo(path, captions.get(path), mask) for path, mask in masks.items()]
+    paired = with_references(photos, listing, survey)
+    if not paired and settings.skip_bad_photos:
         survey.problems.append(f"None of the photos in {location} can be used.")
     return Subject(
         prompt=prompt and with_trigger(prompt, prompt, settings),
-        photos=tuple(facts[path].photo(path, captions.get(path), mask) for path, mask in masks.items()),
+        photos=paired,
         weight=given.weight,
         repeats=given.repeats,
     )

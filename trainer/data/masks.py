@@ -46,8 +46,8 @@ def _masks_in(location: str, listing: Listing, survey: Survey) -> dict[str, Path
 
 
 def _fault(photo: Path, mask: Path, facts: dict[Path, Facts]) -> str | None:
-    ours, theirs = facts[mask], facts[photo]
-    if abs(ours.width / ours.height * theirs.height / theirs.width - 1) > 0.02:
+    ours, theirs = facts[mask].photo(mask), facts[photo].photo(photo)
+    if not theirs.has_shape_of(ours):
         sizes = [f"{found.width}x{found.height}" for found in (ours, theirs)]
         return f"{mask} is {sizes[0]}, but its photo is {sizes[1]}. Give them one shape."
     try:

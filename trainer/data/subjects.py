@@ -18,6 +18,12 @@ class Photo(BaseModel):
     mask: Path | None = None
     """A picture that is white where the loss counts. The photo's own path stands for its transparency."""
     mask_digest: str | None = None
+    references: tuple["Photo", ...] = ()
+    """For an edit, the pictures from which this one is to be made."""
+
+    def has_shape_of(self, other: "Photo") -> bool:
+        """Closely enough for a crop of one to show the same part of the other."""
+        return abs(other.width / other.height * self.height / self.width - 1) <= 0.02
 
 
 class Subject(BaseModel):

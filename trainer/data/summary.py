@@ -32,6 +32,7 @@ def summarise(subject: Subject, location: str, listing: Listing, settings: Setti
     details = [f"{len(photos) - len(bare):,} with captions"] if len(bare) < len(photos) else []
     details += [f'{len(bare):,} with the prompt "{subject.prompt}"'] if bare else []
     details += [f"{masked:,} with masks"] if masked else []
+    details += [f"each with {count(len(folders), 'reference')}"] if (folders := settings.reference_data_dir) else []
     details += [count(subject.repeats, "repeat")] if subject.repeats > 1 else []
     log.info("Photos: %s in %s (%s).", f"{len(photos):,}", location, ", ".join(details))
     if 0 < len(bare) < len(photos):

@@ -36,7 +36,13 @@ class Survey:
         self._can_skip = False
         self._copies: dict[Path, str] = {}
         # Any of these may lie inside the photo folder, and previews or class images must never pass for photos.
-        own = [settings.output_dir, settings.work_dir, str(cache_dir), settings.reg_data_dir]
+        own = [
+            settings.output_dir,
+            settings.work_dir,
+            str(cache_dir),
+            settings.reg_data_dir,
+            *settings.reference_data_dir,
+        ]
         for subject in settings.each_subject():
             own += [subject.instance_data_dir, subject.class_data_dir, subject.mask_data_dir]
         self._places = {place(location) for location in own if location}

@@ -70,7 +70,7 @@ class View:
 
     @property
     def key(self) -> str:
-        """Changes with the pixels and the mask, and not with the name of a file. A photo's views sort together."""
+        """Changes with pixels, mask and references, and not with a file's name. A photo's views sort together."""
         identity = (
             self.photo.digest,
             self.photo.mask_digest and (self.photo.mask_digest, _MASK_READING),
@@ -79,6 +79,7 @@ class View:
             self.top,
             self.flip,
             self.interpolation,
+            *(reference.digest for reference in self.photo.references),
         )
         return self.photo.digest[:8] + hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
 
@@ -87,14 +88,21 @@ class View:
         return self.photo.height, self.photo.width, self.top, self.left, self.size[1], self.size[0]
 
     def pixels(self) -> Image.Image:
-        resampling = Image.Resampling[self.interpolation.upper()]
-        return self._cut(_shrunk(self.photo, self.size, resampling), resampling)
+        return self._of(self.photo)
+
+    def references(self) -> list[Image.Image]:
+        """Cropped and mirrored as the photo is."""
+        return [self._of(reference) for reference in self.photo.references]
 
     def mask(self) -> Image.Image | None:
         if self.photo.mask is None:
             return None
         mask = open_mask(self.photo.mask, transparency=self.photo.mask == self.photo.path)
         return self._cut(mask, Image.Resampling.BILINEAR)
+
+    def _of(self, photo: Photo) -> Image.Image:
+        resampling = Image.Resampling[self.interpolation.upper()]
+        return self._cut(_shrunk(photo, self.size, resampling), resampling)
 
     def _cut(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
         # Only the crop is resampled: the whole of a thin strip, scaled up to cover, could be enormous.

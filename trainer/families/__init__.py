@@ -9,6 +9,7 @@ NAMES = (
     "sdxl",
     "sd3",
     "flux",
+    "flux_kontext",
     "flux2",
     "z_image",
     "qwen_image",

@@ -90,8 +90,9 @@ class Family(ABC):
     def predict(self, denoiser: nn.Module, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
         """Call the denoiser as the stock pipeline does, and return its answer in the shape of `noisy`.
 
-        `text` holds every encoder's share. Each row of `geometry` is a photo's original height and width, the top and
-        left of its crop, and the crop's height and width. Nothing here may wait for the GPU or copy from the host.
+        `text` holds every encoder's share and, for an edit, the latents of its "references" (B, R, C, H, W). Each row
+        of `geometry` is a photo's original height and width, the top and left of its crop, and the crop's height and
+        width. Nothing here may wait for the GPU or copy from the host.
         """
 
     @abstractmethod

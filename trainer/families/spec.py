@@ -59,6 +59,8 @@ class Spec:
     """Whether steps can be CUDA graphs: all prompts' conditioning has one shape, and nothing comes from the host."""
     objective: Literal["flow", "diffusion"] = "flow"
     takes_guidance = False
+    reference_frames: tuple[int, ...] = ()
+    """For each reference picture that an edit may have, its coordinate on the rotary embedding's first axis."""
     full_rate = 1e-5
     lora_rate = 1e-4
     defaults: Mapping[str, Any]
@@ -101,6 +103,10 @@ class Spec:
     def guidance_arguments(self, guidance: float) -> dict[str, Any]:
         """How the stock pipeline is asked for so much guidance."""
         return {"guidance_scale": guidance}
+
+    def size_arguments(self, width: int, height: int) -> dict[str, Any]:
+        """How it is asked for a picture of just this size."""
+        return {"width": width, "height": height}
 
     def check(self, model: Configs, label: str) -> None:
         """Refuse a relative that has the family's classes and cannot be trained as it is."""

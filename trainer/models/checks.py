@@ -17,7 +17,6 @@ OTHER_TASKS = {
     "Inpaint": "an inpainting model",
     "Fill": "an inpainting model",
     "Control": "a ControlNet or control model",
-    "Kontext": "an image-editing model",
     "Edit": "an image-editing model",
     "Pix2Pix": "an image-editing model",
     "Upscale": "an upscaler",
@@ -80,6 +79,18 @@ def check_model(model: Model) -> None:
         # What the common scripts leave behind when they save under ZeRO-3.
         if empty := [name for name, info in tensors.items() if not info.numel]:
             raise BadInput(f"In {model.source}, {component}.{empty[0]} is empty: the model was saved while sharded.")
+
+
+def require_references_fit(model: Model, count: int, flag: str) -> None:
+    most = len(model.spec.reference_frames)
+    if count > most > 0:
+        raise BadInput(f"{model.spec.title} takes at most {most} of {flag}, and there are {count}.")
+    if count > most:
+        editors = "; ".join(spec.title for spec in SPECS.values() if spec.reference_frames)
+        raise BadInput(
+            f"{model.source} ({model.spec.title}) cannot edit pictures, so it takes no {flag}. These can: {editors}. "
+            "For a single file of one of them, name its diffusers model as --base_pipeline."
+        )
 
 
 def check_unquantised(tensors: Mapping[str, TensorInfo], label: str) -> None:

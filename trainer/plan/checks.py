@@ -6,6 +6,7 @@ from ..base.errors import BadInput
 from ..config import Settings
 from ..families import SPECS
 from ..models import Model
+from ..models.checks import require_references_fit
 from .hardware import Hardware
 from .unused import unused_settings
 
@@ -20,6 +21,7 @@ SCHEME_OF = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_sc
 
 def check_settings(settings: Settings, model: Model, hardware: Hardware) -> None:
     check_objective(settings, model.family)
+    _check_edit(settings, model)
     side, multiple = settings.resolution, model.multiple
     if side % multiple:
         nearest = max(1, round(side / multiple)) * multiple
@@ -48,6 +50,15 @@ def check_settings(settings: Settings, model: Model, hardware: Hardware) -> None
         log.warning("The constant schedule ignores --lr_warmup_steps. For a warm-up, choose constant_with_warmup.")
     elif settings.lr_warmup_steps >= settings.max_train_steps and not settings.num_train_epochs:
         log.warning("--lr_warmup_steps outlasts the run, so the rate never reaches --learning_rate.")
+
+
+def _check_edit(settings: Settings, model: Model) -> None:
+    folders, pictures = len(settings.reference_data_dir), len(settings.validation_image)
+    require_references_fit(model, folders, "--reference_data_dir")
+    if pictures and pictures != folders:
+        raise BadInput(
+            f"Give one --validation_image for each --reference_data_dir: there are {pictures} for {folders}."
+        )
 
 
 def _warn_of_typos(settings: Settings) -> None:

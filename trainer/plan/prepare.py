@@ -9,7 +9,7 @@ from ..base.storage.clashes import require_inputs_apart
 from ..base.storage.scratch import human_size, is_in_ram
 from ..cluster.placement import Placement
 from ..config import Settings
-from ..data import Dataset, epoch_length, gather_subjects, prompts, warn_of_long_prompts
+from ..data import Dataset, epoch_length, gather_subjects, preview_references, prompts, warn_of_long_prompts
 from ..job import Job, Layout
 from ..models import Model, open_model
 from ..models.pushing import check_push
@@ -63,6 +63,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         settings=settings.replace(**as_settings(layout)),
         model=open_model(settings, cache_dir) if weights else model,
         subjects=subjects,
+        preview_references=preview_references(settings, subjects, cache_dir),
         layout=layout,
         nodes=placement.nodes,
         world_size=placement.world_size,
@@ -80,6 +81,8 @@ def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Sett
         del defaults["max_train_steps"]
     if settings.optimizer == "prodigy":
         defaults["learning_rate"] = 1.0
+    if settings.reference_data_dir:  # the scores are of a subject's likeness and variety, and would misjudge an edit
+        defaults |= {"dino_model": "none", "clip_model": "none"}
     if settings.method == "full":
         defaults.pop("rank", None)
     if settings.offload_param_device == "cpu" and settings.zero_stage in (1, 2):

@@ -67,7 +67,7 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
         (
             "without --validation_prompt",
             not previews,
-            "validation_steps validation_epochs num_validation_images dino_model clip_model",
+            "validation_steps validation_epochs validation_image num_validation_images dino_model clip_model",
         ),
         ("beside --validation_epochs", previews and settings.validation_epochs, "validation_steps"),
         ("without previews or class images", not (previews or classes), "sample_batch_size"),

@@ -45,7 +45,7 @@ class Workload:
     @classmethod
     def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]]) -> Self:
         """`pictures` are the sizes that the run trains at."""
-        pixels = max(map(math.prod, pictures))
+        pixels = max(map(math.prod, pictures)) * (1 + len(settings.reference_data_dir))
         in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
         shapes = {name: {key: info.shape for key, info in model.tensors(name).items()} for name in model.spec.networks}
         sizes = {name: sum(map(math.prod, tensors.values())) for name, tensors in shapes.items()}

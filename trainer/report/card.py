@@ -17,13 +17,14 @@ def model_card(history: History) -> str:
     job, settings = history.job, history.job.settings
     source, lora = job.model.source, settings.method == "lora"
     licence = _licence(job.model.path)
+    task = "image-to-image" if settings.reference_data_dir else "text-to-image"
     header: dict[str, Any] = {
         **({"base_model": source} if HUB_NAME.fullmatch(source) and not Path(source).exists() else {}),
         **licence,
         "library_name": "diffusers",
-        "pipeline_tag": "text-to-image",
+        "pipeline_tag": task,
         "instance_prompt": trigger_phrases(job)[0],
-        "tags": ["text-to-image", "diffusers", "dreambooth", job.model.family, *(["lora"] if lora else [])],
+        "tags": [task, "diffusers", "dreambooth", job.model.family, *(["lora"] if lora else [])],
     }
     if history.previews:
         last = history.previews[-1].pictures

@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from .. import __version__
 from ..base.console import duration
-from ..data import open_photo
+from ..data import Photo, open_photo
 from . import usage
 from .charts import Chart, Series, chart
 from .history import History, thumbnail
@@ -62,6 +62,7 @@ class Page:
             last_step=last_step,
             facts=self._facts(),
             photos=self._photos,
+            references=self._references,
             previews=self._previews(best),
             score_names={name: title for name, (title, _) in SCORES.items() if self._scores(name)},
             score_charts=self._score_charts(last_step),
@@ -86,13 +87,18 @@ class Page:
         return facts
 
     @cached_property
-    def _photos(self) -> list[list[str]]:
+    def _photos(self) -> list[list[list[str]]]:
+        """By subject and photo: its references, if any, and then itself."""
         if self.job.settings.forget_photos:
             return []
         return [
-            [_inline(thumbnail(open_photo(photo.path))) for photo in subject.photos[:MOST_PHOTOS]]
+            [_shown(*photo.references, photo) for photo in subject.photos[:MOST_PHOTOS]]
             for subject in self.job.subjects
         ]
+
+    @cached_property
+    def _references(self) -> list[str]:
+        return [] if self.job.settings.forget_photos else _shown(*self.job.preview_references)
 
     def _previews(self, best: int | None) -> dict[str, list[tuple[Preview, list[str]]]]:
         """For each prompt, its pictures at each of the steps on show."""
@@ -129,6 +135,10 @@ class Page:
 
     def _column(self, name: str) -> Series:
         return [(row["step"], row[name]) for row in self.history.metrics.rows if row.get(name) is not None]
+
+
+def _shown(*photos: Photo) -> list[str]:
+    return [_inline(thumbnail(open_photo(photo.path))) for photo in photos]
 
 
 def _inline(webp: bytes) -> str:

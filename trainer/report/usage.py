@@ -31,7 +31,8 @@ def export_command(job: Job, step: int) -> str:
 
 
 def sample_command(job: Job) -> str:
-    return shlex.join(["dreamfleet", "sample", output_location(job), "--prompt", _prompt(job)])
+    references = (word for name in _references(job) for word in ("--reference", name))
+    return shlex.join(["dreamfleet", "sample", output_location(job), "--prompt", _prompt(job), *references])
 
 
 def loading_code(job: Job, location: str) -> str:
@@ -54,7 +55,8 @@ def loading_code(job: Job, location: str) -> str:
     load = [f"pipe = {model.pipeline_class}.from_pretrained({source!r}{keywords}, dtype={dtype})"]
     if settings.method == "lora":
         load.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILE!r})")
-    imports = ["import torch", f"from diffusers import {model.pipeline_class}", ""]
+    imports = ["import torch", f"from diffusers import {model.pipeline_class}"]
+    imports += ["from diffusers.utils import load_image", ""] if _references(job) else [""]
     return "\n".join([*downloads, *imports, *load, "pipe.to('cuda')", "", *_sampling_code(job)])
 
 
@@ -75,14 +77,21 @@ def _sampling_code(job: Job) -> list[str]:
     settings, model = job.settings, job.model
     sampling = {
         "prompt": _prompt(job),
-        "width": settings.resolution,
-        "height": settings.resolution,
+        **model.spec.size_arguments(settings.resolution, settings.resolution),
         "num_inference_steps": settings.num_inference_steps,
         **model.spec.guidance_arguments(settings.validation_guidance_scale),
         "max_sequence_length": settings.max_sequence_length if "max_sequence_length" in model.spec.defaults else None,
     }
-    arguments = (f"    {name}={value!r}," for name, value in sampling.items() if value is not None)
+    arguments = [f"    {name}={value!r}," for name, value in sampling.items() if value is not None]
+    if references := _references(job):
+        size = settings.resolution, settings.resolution
+        arguments.append(f"    image=[{', '.join(f'load_image({name!r}).resize({size})' for name in references)}],")
     return ["pipe(", *arguments, ").images[0].save('picture.png')"]
+
+
+def _references(job: Job) -> list[str]:
+    """Names that stand for the user's own pictures."""
+    return [f"before-{number}.png" for number, _ in enumerate(job.settings.reference_data_dir, 1)]
 
 
 def _prompt(job: Job) -> str:

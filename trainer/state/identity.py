@@ -61,7 +61,10 @@ def require_same_run(identity: Mapping[str, Any], settings: Mapping[str, Any], j
 
 
 def photos_digest(job: Job) -> str:
-    content = [sorted((photo.digest, photo.caption or "") for photo in subject.photos) for subject in job.subjects]
+    content = [
+        sorted((photo.digest, photo.caption or "", *(each.digest for each in photo.references)) for photo in photos)
+        for photos in (subject.photos for subject in job.subjects)
+    ]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 

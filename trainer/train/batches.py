@@ -91,17 +91,24 @@ class Batches:
         row["weight"] = row["weight"] * example.weight
         row["geometry"] = torch.tensor(example.view.geometry)
         row["mask"] = cached["mask"]
+        if "references" in cached:
+            row["text/references"] = cached["references"]
         return row
 
 
 def _encode(family: Family, vae: Any, view: View) -> Tensors:
-    pixels = _as_tensor(view.pixels(), vae.device).permute(2, 0, 1) * 2 - 1
-    mean, std = family.encode_pixels(vae, pixels[None].contiguous())
+    def encode(picture: Any) -> tuple[Tensor, Tensor]:
+        pixels = _as_tensor(picture, vae.device).permute(2, 0, 1) * 2 - 1
+        return family.encode_pixels(vae, pixels[None].contiguous())
+
+    mean, std = encode(view.pixels())
     mask = torch.ones(1, *mean.shape[-2:])
     if picture := view.mask():
         mask = F.adaptive_avg_pool2d(_as_tensor(picture, mask.device)[None], (mask.shape[1], mask.shape[2]))
     problem = f"The VAE gives NaN or infinity for {view.photo.path}, in {vae.dtype}. Name a sound one with"
     latent = {"mean": mean[0], "std": std[0], "mask": mask}
+    if references := view.references():  # pipelines take their mean, and draw nothing
+        latent["references"] = torch.cat([encode(reference)[0] for reference in references])
     return require_finite(latent, f"{problem} --pretrained_vae_model_name_or_path, or try --mixed_precision no.")
 
 

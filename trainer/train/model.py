@@ -33,7 +33,7 @@ class TrainingModel:
             network.train(training)
 
     def condition(self, prompts: Mapping[str, Tensor]) -> Tensors:
-        """The frozen encoders' cached features, and those of the encoders that train."""
+        """The frozen encoders' cached features, those of the encoders that train, and an edit's references."""
         text = _under("text", prompts)
         for name, encoder in self.encoders.items():
             text |= self.family.encode_text(name, encoder, _under(name, prompts))

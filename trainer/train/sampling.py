@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from ..data import reference_views
 from ..families.model import Tensors
 from ..job import Job
 from ..models.loading import load_component, load_pipeline
@@ -46,8 +47,7 @@ class Sampler:
         with torch.no_grad():
             return self._pipeline(
                 **family.pipeline_arguments(text, negative, settings.validation_guidance_scale),
-                height=settings.resolution,
-                width=settings.resolution,
+                **self._canvas,
                 num_inference_steps=settings.num_inference_steps,
                 generator=[torch.Generator().manual_seed(seed) for _, seed in requests],
                 callback_on_step_end=self._between_steps,
@@ -72,6 +72,14 @@ class Sampler:
             self._networks.set_training(True)
             self._pipeline.vae.to("cpu")
             release_memory()
+
+    @cached_property
+    def _canvas(self) -> dict[str, Any]:
+        """The pipeline's arguments for the size of a picture and, in an edit, for what it is made from."""
+        job = self._job
+        views = reference_views(job.preview_references, job.settings, job.model.multiple)
+        size = views[0].size if views else (job.settings.resolution, job.settings.resolution)
+        return job.model.spec.size_arguments(*size) | ({"image": [view.pixels() for view in views]} if views else {})
 
     @cached_property
     def _pipeline(self) -> Any:

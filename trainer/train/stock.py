@@ -34,6 +34,7 @@ class StockSampler:
         self._spec, self._takes = model.spec, inspect.signature(pipeline.__call__).parameters
         self._length = {"max_sequence_length": max_sequence_length} if "max_sequence_length" in self._takes else {}
         self._negative: dict[str, Any] = {}
+        self._references: dict[str, Any] = {}
 
     def scale_lora(self, scale: float) -> None:
         self._pipeline.set_adapters(ADAPTER, scale)
@@ -60,13 +61,15 @@ class StockSampler:
         else:
             raise BadInput(f"{self._spec.title} takes no --negative_prompt. Leave it out.")
 
+    def start_from(self, references: list[Image.Image]) -> None:
+        self._references = {"image": references}
+
     def draw(self, prompt: str, seed: int, size: tuple[int, int], steps: int, guidance: float) -> Image.Image:
         return self._pipeline(
             prompt=prompt,
-            width=size[0],
-            height=size[1],
             num_inference_steps=steps,
             generator=torch.Generator().manual_seed(seed),
+            **self._spec.size_arguments(*size) | self._references,
             **self._spec.guidance_arguments(guidance) | self._length | self._negative,
         ).images[0]
 

@@ -17,6 +17,7 @@ from ...base.storage.folder import disk_errors
 from ...base.storage.scratch import cache_folder
 from ...cluster.compatibility import require_usable_gpus
 from ...config import Parser
+from ...models.checks import require_references_fit
 from .destination import Destination
 from .prompts import read_prompts
 from .scoring import Files, find_pictures, score
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> int:
     weights = find_weights(arguments.weights, overrides, cache_dir)
     if scoring and isinstance(weights, Loose) and not arguments.instance_data_dir:
         raise BadInput(f"{arguments.weights} does not say what it was trained on. --score needs --instance_data_dir.")
-    subjects = data.gather_subjects(weights.settings, cache_dir) if scoring else ()
+    subjects = data.gather_subjects(weights.settings.replace(reference_data_dir=()), cache_dir) if scoring else ()
 
     with tempfile.TemporaryDirectory(dir=cache_dir, prefix="sample-") as scratch:
         if folder:
@@ -74,6 +75,7 @@ def _parser() -> Parser:
     add("weights", metavar="WEIGHTS", help="A run's output, a checkpoint, an export, a LoRA or a model: here or s3://.")
     add("--prompt", action="append", default=[], help="What to draw. Repeat the flag for several.")
     add("--prompts_file", action="append", default=[], type=_path, metavar="FILE", help="Text with a prompt a line.")
+    add("--reference", action="append", default=[], metavar="FILE", help="A picture to edit. FLUX.2 takes several.")
     add("--negative_prompt", metavar="TEXT", help="What to steer away from, in all pictures.")
     add("--lora_scale", type=_finite, metavar="X", help="The LoRA's strength: 0 is the base model. Default: 1.")
     add("--num_images", type=_positive, default=4, metavar="N", help="Pictures for each prompt. Default: 4.")
@@ -120,7 +122,13 @@ def _generate(
         raise BadInput(f"{weights.location} is no LoRA, so it has no strength to set. Leave --lora_scale out.")
     model, adapter = weights.open(cache_dir, scratch / "export")
     settings = weights.settings.with_defaults(**model.defaults(weights.settings.method))
-    width, height = arguments.width or settings.resolution, arguments.height or settings.resolution
+    require_references_fit(model, len(arguments.reference), "--reference")
+    if (trained := len(settings.reference_data_dir)) and not arguments.reference:
+        raise BadInput(f"{weights.location} was taught an edit. Give it {trained} --reference to start from.")
+    references = [data.open_reference(location, cache_dir) for location in arguments.reference]
+    usual = data.reference_views(references, settings, model.multiple)[0].size if references else None
+    width, height = usual or (settings.resolution, settings.resolution)
+    width, height = arguments.width or width, arguments.height or height
     if width % model.multiple or height % model.multiple or max(width, height) > (model.largest_side or float("inf")):
         limit = f", up to {model.largest_side}" if model.largest_side else ""
         raise BadInput(f"This model needs a --width and --height that are multiples of {model.multiple}{limit}.")
@@ -131,6 +139,8 @@ def _generate(
     sampler = StockSampler(model, adapter, settings.max_sequence_length)
     if arguments.lora_scale is not None:
         sampler.scale_lora(arguments.lora_scale)
+    if references:
+        sampler.start_from([data.View.at(0.5, photo, (width, height)).pixels() for photo in references])
     steps = arguments.num_inference_steps or settings.num_inference_steps
     guidance = settings.validation_guidance_scale if arguments.guidance_scale is None else arguments.guidance_scale
     sampler.steer_away(arguments.negative_prompt, guidance, arguments.true_cfg_scale)

@@ -6,7 +6,6 @@ from .kohya.names import KOHYA
 FSDP = "FSDP is not supported, and ZeRO does the same"
 _FP8 = "fp8 is only for a LoRA's frozen base. Use --fp8_matmul for speed, or --fp8_base to save memory"
 _DEEPFLOYD = "it is for DeepFloyd IF, which is not supported. Leave it out"
-_EDITING = "it is for training on pairs of pictures, and only text-to-image training is supported"
 _FOURTH = "no supported model has a fourth text encoder"
 _OWN_PREVIEWS = "previews are drawn by the model that is being trained, in --num_inference_steps steps"
 _TPU = "TPUs are not supported. Run on NVIDIA GPUs"
@@ -51,7 +50,7 @@ DIFFUSERS: dict[str, Fate] = {
         "bitsandbytes is not supported. --base_precision nf4 or int8 quantises a LoRA's base"
     ),
     "class_labels_conditioning": Refused(_DEEPFLOYD),
-    "cond_image_column": Refused(_EDITING),
+    "cond_image_column": Refused("save that column's pictures in a folder, and give it as --reference_data_dir"),
     "do_edm_style_training": Refused("EDM is not supported. Leave it out, and use a standard model", switch=True),
     "enable_npu_flash_attention": Refused("NPUs are not supported. Leave it out, and run on NVIDIA GPUs", switch=True),
     "final_validation_prompt": Refused("use --validation_prompt, which is also previewed after the last step"),
@@ -67,8 +66,7 @@ DIFFUSERS: dict[str, Fate] = {
     ),
     "tokenizer_name": Refused("the export must hold its own tokenizer. Put yours in the model's tokenizer/ folder"),
     "use_dora": Refused("DoRA is not supported. Leave it out to train a plain LoRA", switch=True),
-    "vae_encode_mode": Refused(_EDITING),
-    "validation_image": Refused(_EDITING),
+    "vae_encode_mode": Refused("references are encoded as the pipeline does it. Leave it out", unless=("mode",)),
     "validation_images": Refused(_DEEPFLOYD),
 }
 

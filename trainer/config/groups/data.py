@@ -76,6 +76,9 @@ class DataSettings(Group):
     """Learn only from the white parts of each photo's mask: NAME.mask.png beside it, or else its transparency."""
     mask_data_dir: str | None = None
     """A folder or s3:// URL of masks that are named like the photos. Turns on --masked_loss."""
+    reference_data_dir: tuple[str, ...] = ()
+    """To teach an edit: a folder or s3:// URL of the pictures before it, named like the photos, whose captions are then
+    the instructions. Repeat the flag where each edit starts from several pictures."""
     with_prior_preservation: bool = False
     """Also train on pictures of the subject's class, so that the model keeps its idea of that class."""
     class_prompt: str | None = None
@@ -137,6 +140,14 @@ class DataSettings(Group):
             if missing := [f"--{name}" for name in ("class_prompt", "class_data_dir") if not getattr(subject, name)]:
                 whose = f" for {subject.instance_data_dir}" if self.subjects else ""
                 raise ValueError(f"--with_prior_preservation needs {' and '.join(missing)}{whose}")
+        return self
+
+    @model_validator(mode="after")
+    def _edits_are_pairs(self) -> Self:
+        if self.reference_data_dir and (self.subjects or self.train_data_dir):
+            raise ValueError("--reference_data_dir is paired with one folder of photos. Give it as --instance_data_dir")
+        if self.reference_data_dir and self.with_prior_preservation:
+            raise ValueError("class images have no references. Leave out prior preservation or --reference_data_dir")
         return self
 
     def each_subject(self) -> list[SubjectSettings]:

@@ -10,6 +10,9 @@ class ReportingSettings(Group):
 
     validation_prompt: tuple[str, ...] = ()
     """A prompt to preview and score during training. Repeat the flag for several."""
+    validation_image: tuple[str, ...] = ()
+    """The picture that an edit's previews start from, here or at an s3:// URL: one for each --reference_data_dir
+    (default: the first photo's references)."""
     validation_steps: PositiveInt = 100
     """Preview every so many steps, and also before the first step and after the last."""
     validation_epochs: PositiveInt | None = None

@@ -17,14 +17,14 @@ class Flux(Family):
         return {"pooled": output.pooler_output} if encoder == "text_encoder" else {"states": output.last_hidden_state}
 
     def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
-        takes_guidance = denoiser.config.guidance_embeds
+        takes_guidance, references = denoiser.config.guidance_embeds, text.get("references")
         velocity = denoiser(
-            hidden_states=patches.pack(noisy),
+            hidden_states=patches.pack(noisy, references),
             timestep=time,
             guidance=torch.full_like(time, self.settings.guidance_scale) if takes_guidance else None,
             pooled_projections=text["pooled"],
             encoder_hidden_states=text["states"],
-            img_ids=patches.positions(noisy, axes=3),
+            img_ids=patches.positions(noisy, 3, references, self.spec.reference_frames),
             txt_ids=torch.zeros(text["states"].shape[1], 3, device=noisy.device),
             return_dict=False,
         )[0]

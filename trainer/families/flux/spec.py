@@ -55,7 +55,7 @@ class TwoStreamSpec(Spec):
 class FluxSpec(TwoStreamSpec):
     title = "FLUX.1 dev and schnell"
     pipeline_class = "FluxPipeline"
-    sibling_pipelines = ("FluxImg2ImgPipeline",)
+    sibling_pipelines: tuple[str, ...] = ("FluxImg2ImgPipeline",)
     denoiser_class = "FluxTransformer2DModel"
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = ("text_encoder",)

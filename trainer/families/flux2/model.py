@@ -33,11 +33,12 @@ class Flux2Klein(Family):
     def predict(self, denoiser: nn.Module, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
         text_ids = torch.zeros(text["states"].shape[1], 4, device=noisy.device)
         text_ids[:, 3] = torch.arange(len(text_ids), device=noisy.device)
+        references = text.get("references")
         velocity = denoiser(
-            hidden_states=patches.pack(noisy),
+            hidden_states=patches.pack(noisy, references),
             timestep=time,
             encoder_hidden_states=text["states"],
-            img_ids=patches.positions(noisy, axes=4).expand(len(noisy), -1, -1),
+            img_ids=patches.positions(noisy, 4, references, self.spec.reference_frames).expand(len(noisy), -1, -1),
             txt_ids=text_ids.expand(len(noisy), -1, -1),
             return_dict=False,
         )[0]

@@ -7,6 +7,7 @@ class Flux2KleinSpec(TwoStreamSpec):
     pipeline_class = "Flux2KleinPipeline"
     denoiser_class = "Flux2Transformer2DModel"
     vae_class = "AutoencoderKLFlux2"
+    reference_frames = tuple(range(10, 101, 10))
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,
