@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from tests.data.pictures import oriented, picture, save
 from tests.harness import master_weights, metrics, train
+from trainer import cli
 from trainer.data import warn_of_long_prompts
 
 
@@ -115,3 +116,12 @@ def test_class_images_tell_their_origin_which_leaves_the_losses_alone(settings, 
     for path in folder.iterdir():
         Image.fromarray(np.array(Image.open(path))).save(path, compress_level=1)
     assert losses("unmarked")[0] == expected
+
+
+def test_a_job_that_forgets_leaves_only_encoded_prompts_in_scratch(settings, photos, tmp_path):
+    packed = shutil.make_archive(tmp_path / "upload", "zip", photos)
+    job = settings(instance_data_dir=packed, rank=2, max_train_steps=1)
+    assert cli.main(["train", "--cpu", "--forget_photos", *(f"--{name}={value}" for name, value in job.items())]) == 0
+    work = tmp_path / "work-output"
+    kept = {path.relative_to(work).parts[:2] for path in work.rglob("*") if path.is_file() and path.stat().st_size}
+    assert kept == {("cache", "text")}

@@ -19,6 +19,8 @@ LIBRARIES = ("torch", "deepspeed", "diffusers", "transformers")
 LOCATIONS = {
     "pretrained_model_name_or_path",
     "instance_data_dir",
+    "train_data_dir",
+    "reg_data_dir",
     "mask_data_dir",
     "reference_data_dir",
     "validation_image",
@@ -71,11 +73,12 @@ def _appears(store: Store, key: str) -> bool:
 
 
 def _summary(subject: Subject) -> str:
-    """Class images are left out: a node that lacks some makes them again."""
+    """Class images that we draw are left out: a node that lacks some makes them again."""
     content = (
         [(photo.digest, photo.caption, photo.mask_digest) for photo in subject.photos],
         [reference.digest for photo in subject.photos for reference in photo.references],
-        (subject.prompt, subject.class_prompt, subject.weight),
+        [] if subject.class_dir else [(photo.digest, photo.caption) for photo in subject.class_photos],
+        (subject.prompt, subject.class_prompt, subject.weight, subject.repeats),
     )
     return (
         f"{len(subject.photos)} photos, {hashlib.sha256(ascii(content).encode()).hexdigest()[:12]} with their captions"

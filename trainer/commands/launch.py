@@ -30,6 +30,7 @@ from ..cluster.supervisor import module_command, run_workers
 from ..config import Settings
 from ..config.documents import read_mapping
 from ..config.groups.cluster import ClusterSettings
+from ..data import forgetting
 from ..job import Job
 from ..plan.prepare import prepare
 from ..report import trackers
@@ -44,7 +45,10 @@ def train(settings: Settings, stop: StopFlag) -> None:
     placement = None
     try:
         placement = place(settings)
-        with coordinated(placement, settings, stop, purpose=settings.output_dir) as rendezvous:
+        with (
+            coordinated(placement, settings, stop, purpose=settings.output_dir) as rendezvous,
+            forgetting(settings, staged=True),
+        ):
             _train(rendezvous, settings)
     except Failure as failure:
         if not isinstance(failure, Stopped) and not (placement and placement.launcher):

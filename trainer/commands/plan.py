@@ -11,6 +11,7 @@ from ..base.errors import Exit, Failure
 from ..cluster.placement import Placement
 from ..cluster.sources import find_placement
 from ..config import Parser, parse
+from ..data import forgetting
 from ..job import Job
 from ..plan import summary
 from ..plan.deepspeed import deepspeed_config
@@ -34,7 +35,8 @@ def main(argv: Sequence[str]) -> int:
         require_gpus(placement, settings)
     except Failure as refusal:  # the plan may be for another machine
         log.warning("`train` would not start on this machine: %s", refusal)
-    job = prepare(settings, placement, weights=False)
+    with forgetting(settings):
+        job = prepare(settings, placement, weights=False)
     plan = _plan(job, placement)
     print(json.dumps(plan, indent=2) if options.json else _readable(job, plan))
     if placement.obstacle:

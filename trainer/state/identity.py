@@ -13,7 +13,7 @@ from ..job import Job
 
 # Between them these make the global batch, or the length of the run, which have notices of their own.
 DERIVED = {"train_batch_size", "gradient_accumulation_steps", "global_batch_size", "num_train_epochs"}
-INERT = {"sample_batch_size", "lora_alpha", "lora_layers"}
+INERT = {"sample_batch_size", "lora_alpha", "lora_layers", "forget_photos", "skip_bad_photos"}
 """Of no effect on the weights, or held to their meaning by the identity, however they are spelled."""
 RECIPE = [
     name
@@ -61,10 +61,12 @@ def require_same_run(identity: Mapping[str, Any], settings: Mapping[str, Any], j
 
 
 def photos_digest(job: Job) -> str:
-    content = [
+    content: list[Any] = [
         sorted((photo.digest, photo.caption or "", *(each.digest for each in photo.references)) for photo in photos)
         for photos in (subject.photos for subject in job.subjects)
     ]
+    if job.settings.train_data_dir:  # its folders' names are settings too
+        content += [(subject.prompt, subject.repeats) for subject in job.subjects]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.seeds import derive_seed
-from ..data import Dataset, Example, View
+from ..data import Dataset, Example, View, photo_cache
 from ..engine.base import MicroBatch
 from ..families.model import Family, Tensors
 from ..job import Job
@@ -26,7 +26,8 @@ Sample = tuple[Example, ...]
 class Batches:
     def __init__(self, job: Job, family: Family, runtime: Runtime, dataset: Dataset, prompts: Prompts) -> None:
         self._job, self._family, self._runtime, self._dataset, self._prompts = job, family, runtime, dataset, prompts
-        self._latents = Cache(job.cache_dir / "latents", version_of(job.model, "vae"), family.vae_dtype)
+        folder = photo_cache(job.settings, job.cache_dir) / "latents"
+        self._latents = Cache(folder, version_of(job.model, "vae"), family.vae_dtype)
 
     def encode(self, positions: Iterable[int]) -> None:
         """Cache the latents of every crop that the updates at these positions will see, and no others. Collective."""

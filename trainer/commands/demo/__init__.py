@@ -103,6 +103,6 @@ def _checked_subject(settings: Settings, cache_dir: Path) -> Subject:
     """In silence, since `train` describes the photos in a moment."""
     logging.disable(logging.WARNING)
     try:
-        return gather_subjects(settings, cache_dir)[0]
+        return gather_subjects(settings.replace(forget_photos=False), cache_dir)[0]
     finally:
         logging.disable(logging.NOTSET)

@@ -52,9 +52,11 @@ def main(argv: list[str]) -> int:
     weights = find_weights(arguments.weights, overrides, cache_dir)
     if scoring and isinstance(weights, Loose) and not arguments.instance_data_dir:
         raise BadInput(f"{arguments.weights} does not say what it was trained on. --score needs --instance_data_dir.")
-    subjects = data.gather_subjects(weights.settings.replace(reference_data_dir=()), cache_dir) if scoring else ()
 
     with tempfile.TemporaryDirectory(dir=cache_dir, prefix="sample-") as scratch:
+        photos = weights.settings.replace(reference_data_dir=(), forget_photos=False)
+        copies = Path(scratch) if weights.settings.forget_photos else cache_dir
+        subjects = data.gather_subjects(photos, copies) if scoring else ()
         if folder:
             files = find_pictures(folder, prompts, cache_dir)
             shown = {prompt: list(map(str, row)) for prompt, row in files.items()}
@@ -125,7 +127,7 @@ def _generate(
     require_references_fit(model, len(arguments.reference), "--reference")
     if (trained := len(settings.reference_data_dir)) and not arguments.reference:
         raise BadInput(f"{weights.location} was taught an edit. Give it {trained} --reference to start from.")
-    references = [data.open_reference(location, cache_dir) for location in arguments.reference]
+    references = [data.open_reference(location, scratch) for location in arguments.reference]
     usual = data.reference_views(references, settings, model.multiple)[0].size if references else None
     width, height = usual or (settings.resolution, settings.resolution)
     width, height = arguments.width or width, arguments.height or height
