@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+import shutil
 from importlib import import_module
 from pathlib import Path
 
@@ -31,6 +32,7 @@ EXAMPLES = {
     "flux-lora": "flux",
     "flux-lora-prodigy": "flux",
     "flux-full": "flux",
+    "flux-kontext-lora": "flux_kontext",
     "flux2-klein-lora": "flux2",
     "flux2-dev-lora": "flux2-dev",
     "qwen-image-lora": "qwen-image",
@@ -132,6 +134,8 @@ def test_each_example_becomes_a_job(example, load, miniature, photos, tmp_path):
     (tmp_path / "photos").mkdir()
     for subject in ("dog", "teapot"):
         (tmp_path / "photos" / subject).symlink_to(photos)
+    for folder in ("before", "after"):
+        shutil.copytree(photos, tmp_path / folder)
     model = miniature(EXAMPLES[example.stem])
     settings = load(f"--config '{example}' --pretrained_model_name_or_path '{model}' --work_dir work", defaults={})
     job = job_for(4, **settings.model_dump(exclude_unset=True) | {"resolution": 32})

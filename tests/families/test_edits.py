@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from tests.families.kinds import FIRST_KINDS, spec_of
 from tests.families.stock import PROMPTS, Stock, calls_to
 from tests.harness import train
-from trainer.families.flux.linear_vae import transparent_vae
+from trainer.families.flux.linear_vae import halving_vae
 
 EDITORS = [kind for kind in FIRST_KINDS if spec_of(kind).reference_frames]
 SIDE = 64  # the least that FLUX.2's pipelines take
@@ -41,10 +41,12 @@ def test_the_denoiser_gets_references_as_in_the_pipeline(miniature, kind):
 
 @pytest.mark.families
 def test_the_stock_pipeline_applies_a_taught_edit_to_pictures_that_it_never_saw(miniature, settings, tmp_path):
-    """The edit swaps red and blue. The VAE's latent is the picture itself, so that pixels can be judged."""
-    base = diffusers.FluxKontextPipeline.from_pretrained(miniature("flux_kontext"), vae=transparent_vae())
+    """The edit swaps red and blue. The VAE is a faithful one, so that pixels can be judged."""
+    base = diffusers.FluxKontextPipeline.from_pretrained(miniature("flux_kontext"), vae=halving_vae(8))
     torch.manual_seed(0)
-    base.transformer = type(base.transformer).from_config(base.transformer.config, in_channels=12, out_channels=12)
+    base.transformer = type(base.transformer).from_config(
+        base.transformer.config, in_channels=48, out_channels=48, num_attention_heads=4
+    )
     base.save_pretrained(tmp_path / "base")
     for folder, order in (("before", 1), ("after", -1)):
         (tmp_path / folder).mkdir()
@@ -59,14 +61,14 @@ def test_the_stock_pipeline_applies_a_taught_edit_to_pictures_that_it_never_saw(
         resolution=8,
         max_sequence_length=8,
         method="full",
-        learning_rate=5e-3,
+        learning_rate=3e-3,
         lr_scheduler="linear",
         lr_warmup_steps=10,
         train_batch_size=8,
         max_train_steps=300,
+        timestep_shift=3,  # only under much noise does a flat colour need its reference
     )
     stock = Stock.load(train(**job), max_sequence_length=8)
     for unseen in [(230, 120, 20), (30, 60, 220), (200, 200, 40)]:
         edited = stock.run(8, 8, prompt="swap", image=Image.new("RGB", (8, 8), unseen), guidance_scale=1.0)
-        print("RATIO", unseen, edited.mean((0, 2, 3)) * 255)
         assert_close(edited.mean((0, 2, 3)) * 255, torch.tensor(unseen[::-1]).float(), atol=40, rtol=0)
