@@ -19,19 +19,11 @@ def test_encodings_and_line_ends(write, encoding, line_end):
     assert read_yaml(path) == {"instance_prompt": "un café sks", "seed": "3"}
 
 
-@pytest.mark.parametrize(
-    ("encoding", "prompt"),
-    [
-        ("cp1250", "zdjęcie psa sks na łące, słońce świeci"),
-        ("cp1251", "фотография собаки sks на лугу"),
-        ("cp1254", "sks köpeğinin güneşli bir günde çekilmiş fotoğrafı, ağaçların altında"),
-        ("shift_jis", "sksの犬の写真"),
-        ("mac_roman", "un chien sks à la plage, très mignon"),
-    ],
-)
-def test_an_older_encoding_is_read_and_named(write, caplog, encoding, prompt):
-    assert read_yaml(write("job.yaml", f"prompt: {prompt}".encode(encoding))) == {"prompt": prompt}
-    assert "save it as UTF-8" in caplog.text
+def test_another_code_page_never_passes_in_silence(write, caplog):
+    read_yaml(write("job.yaml", "prompt: фотография собаки sks".encode("cp1251")))
+    assert "read as Windows-1252, beginning 'prompt: ôîòî" in caplog.text
+    with pytest.raises(BadInput, match="Save it as UTF-8"):
+        read_yaml(write("job.yaml", "prompt: sksの犬、写真。".encode("shift_jis")))
 
 
 def test_merge_keys_yield_to_the_mappings_own():

@@ -33,6 +33,21 @@ def test_encodings_and_line_ends(captions, name, text, encoding):
     assert captions(name, text.replace("\n", "\r\n").encode(encoding)) == [CAPTION, None]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_short_western_captions_are_not_taken_for_another_language(captions, encoding):
+    punctuated = ["sks dog\u2019s toy", "sks — a dog", "naïve…", "…à la plage", "“é”", "£5", "€5", "20°C", "~{sks~}"]
+    for text in [*punctuated, "José", "piñata", "café", "déjà vu", "Ñandú", "Straße", "São João", "œuf", "Škoda"]:
+        for end in ("", "\r\n"):
+            assert captions("chien é.txt", (text + end).encode(encoding)) == [text, None]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_read_from_five_characters_on(captions, encoding):
+    assert captions("chien é.txt", "sks\r\n".encode(encoding)) == ["sks", None]
+    with pytest.raises(BadInput, match="UTF-8"):
+        captions("chien é.txt", "sks".encode(encoding))
+
+
 @pytest.mark.parametrize("name", ["chien é.caption", "CHIEN É.TXT", "chien é.png.txt", "chien é.txt.txt"])
 def test_side_files_by_any_of_their_names(captions, name):
     assert captions(unicodedata.normalize("NFD", name), CAPTION.replace(", ", ",\n")) == [CAPTION, None]

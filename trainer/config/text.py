@@ -11,6 +11,8 @@ from ..base.errors import BadInput
 log = logging.getLogger(__name__)
 
 MIB = 2**20
+# A caption is too short to tell code pages apart: with any other among these, some Western ones are read as that.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -25,14 +27,14 @@ def read_text(path: Path, limit: int) -> str:
         raise BadInput(f"{path} is larger than {limit / MIB:g} MiB, the limit for such a file. Is it the right one?")
     if data.startswith(b"{\\rtf"):
         raise BadInput(f"{path} is rich text. Save it as plain text.")
-    encoding = chardet.detect(data, max_bytes=limit)["encoding"] or "utf-8"
+    encoding = chardet.detect(data, max_bytes=limit, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     try:
         text = data.decode(encoding).rstrip("\x00\x1a").replace("\ufeff", "")
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not in an encoding that can be recognised. Save it as UTF-8.") from None
     if _CONTROL.search(text):
         raise BadInput(f"{path} is not a text file. Save it as plain text in UTF-8.")
-    if not encoding.lower().startswith(("ascii", "utf")):  # a few words can look like another language
+    if not encoding.lower().startswith(("ascii", "utf")):  # which any other code page passes for
         log.warning("%s was read as %s, beginning %r. If that is wrong, save it as UTF-8.", path, encoding, text[:60])
     return re.sub(r"\r+\n|\r", "\n", text)
 
