@@ -51,7 +51,7 @@ def train(settings: Settings, stop: StopFlag) -> None:
         ):
             _train(rendezvous, settings)
     except Failure as failure:
-        if not isinstance(failure, Stopped) and not (placement and placement.launcher):
+        if not isinstance(failure, Stopped) and _may_be_first(placement):
             store_refusal(settings.output_dir, str(failure))
         raise
     if not placement.launcher:
@@ -111,7 +111,7 @@ def place(settings: ClusterSettings) -> Placement:
 
 def refuse_together(error: BadInput, argv: Sequence[str], stop: StopFlag) -> NoReturn:
     """The settings do not load on this node. Tell the others, who would wait for it and then blame the network."""
-    settings = _salvage(argv)
+    settings, placement = _salvage(argv), None
     with contextlib.suppress(Failure):
         placement = place(settings)
         if len(placement.launcher_nodes) > 1:
@@ -120,7 +120,7 @@ def refuse_together(error: BadInput, argv: Sequence[str], stop: StopFlag) -> NoR
                 rendezvous.note(error)
                 rendezvous.connect()
     record(Outcome.of(error), settings.outcome_file)
-    if output_dir := _salvage_output(argv):
+    if _may_be_first(placement) and (output_dir := _salvage_output(argv)):
         store_refusal(output_dir, str(error))
     raise error
 
@@ -130,6 +130,11 @@ def write_job(job: Job, rendezvous: Rendezvous) -> Path:
     file = job.work_dir / f"job-{rendezvous.placement.launcher}.json"
     file.write_text(job.model_dump_json(), encoding="utf-8")
     return file
+
+
+def _may_be_first(placement: Placement | None) -> bool:
+    """Launcher 0 stores a refusal, so that it has one writer. One with no placement cannot leave it to another."""
+    return placement is None or placement.launcher == 0
 
 
 def _scraps(argv: Sequence[str], names: Iterable[str]) -> dict[str, str]:
