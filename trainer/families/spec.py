@@ -132,6 +132,10 @@ class Spec:
     def kohya_prefix(self, encoder: str) -> str:
         return f"lora_te{self.text_encoders.index(encoder) + 1}"
 
+    def kohya_metadata(self, model: Configs) -> dict[str, str]:
+        """What kohya's LoRAs say of such a model in their headers. It has names only for the families it trains."""
+        return {}
+
     def sections(self, config: Config) -> dict[str, Section]:
         """Where each component lies in a single file."""
         return {self.denoiser: Section.bare(self.original_place), "vae": VAE.unexported()}

@@ -55,8 +55,7 @@ def lora_metadata(settings: Settings, model: Model) -> dict[str, str]:
         "modelspec.trigger_phrase": ", ".join(prompts) or None,
         **prediction.as_metadata(model),
     }
-    if of_family := getattr(model.spec, "kohya_metadata", None):  # kohya has names only for the families that it trains
-        values |= of_family(model)
+    values |= model.spec.kohya_metadata(model)
     # A folder's name may be no valid text, and safetensors would refuse the whole file.
     return {key: str(value).encode(errors="replace").decode() for key, value in values.items() if value is not None}
 
