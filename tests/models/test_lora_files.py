@@ -264,8 +264,8 @@ def test_what_is_no_plain_lora_is_refused_for_what_it_is(lora, continued, tmp_pa
         assert "DoRA" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("kind", ["flux2"])
-def test_kleins_lora_has_the_output_layers_of_its_single_blocks(kind, settings):
+@pytest.mark.parametrize("kind", ["flux2", "flux2-dev"])
+def test_flux_2s_lora_has_the_output_layers_of_its_single_blocks(kind, settings):
     singles = {f"transformer.single_transformer_blocks.{block}.attn.to_out" for block in (0, 1)}
     usual, named = (
         {name for name, delta in deltas(load_file(train(**job) / NATIVE), 1).items() if delta.any()}

@@ -1,6 +1,7 @@
 """What a service learns from `status --json`."""
 
 import json
+import socket
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainer.state import pulse
 from trainer.state.claim import claim
 from trainer.state.output import METRICS, PREVIEWS, Output
 from trainer.state.record import RECORD
+from trainer.state.refusal import REFUSAL
 
 from . import toy
 from .launchers import wait_until
@@ -58,6 +60,14 @@ def test_a_refusal_is_stored_until_a_job_starts(store, settings, toy_job, status
     with claim(toy_job(output_dir=store.url()), True, threading.Event()):
         assert command(settings(output_dir=store.url(), **mistake)) == 2
         assert (status(store.url())["state"], status(store.url())["refusal"]) == ("running", None)
+
+
+@pytest.mark.parametrize(("node", "stores"), [(0, True), (1, False), (2, True)], ids=["first", "second", "unplaced"])
+def test_a_launcher_leaves_the_refusal_to_the_first_if_it_can(settings, tmp_path, node, stores):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        cluster = {"main_process_ip": "127.0.0.1", "main_process_port": unused.getsockname()[1], "join_timeout": 1}
+    assert command(settings(rank="many", num_machines=2, machine_rank=node, **cluster)) == 2
+    assert (tmp_path / "output" / REFUSAL).exists() == stores
 
 
 def test_a_refusal_leaves_a_users_folder_alone(settings, tmp_path):
