@@ -12,7 +12,7 @@ from ..base.storage import Store, is_remote, open_with_retries
 from ..base.storage.clashes import existing, listed, require_inputs_apart
 from ..base.storage.scratch import cache_folder
 from ..config import Parser, Settings
-from ..models import Model, open_model
+from ..models import Model, open_model, prediction
 from ..models.checks import check_settings
 from ..models.layout import INDEX, LORA_FILE
 from ..models.single_file import SINGLE_FILE
@@ -94,6 +94,8 @@ def _base_model(settings: Settings, checkpoint: "Checkpoint", cache_dir: Path, *
         model = open_model(settings, cache_dir, weights=settings.method == "full")
     except BadInput as error:
         raise BadInput(f"{error} If the base model has moved, give --pretrained_model_name_or_path.") from None
+    if was := prediction.formerly(checkpoint.manifest.settings, model):
+        model = open_model(settings.replace(prediction_type=was), cache_dir, weights=settings.method == "full")
     identity = checkpoint.manifest.identity
     if model.family != identity["family"]:
         raise BadInput(f"The checkpoint is of a {identity['family']} model, and {model.source} is {model.family}.")

@@ -12,7 +12,7 @@ from ..base.storage.clashes import existing, listed
 from ..base.storage.scratch import cache_folder, human_size, require_space
 from ..base.storage.store import Denied, read_if_present
 from ..config import Parser
-from ..models import Model, layout
+from ..models import Model, layout, prediction
 from ..models.opening import Opener
 from ..models.staging import pipeline_names
 
@@ -33,6 +33,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--variant", help="Which weight files to take, such as fp16.")
     parser.add_argument("--base_pipeline", help="For a single file: the model that supplies configs and tokenizers.")
     parser.add_argument("--pretrained_vae_model_name_or_path", metavar="VAE", help="A VAE in place of the model's own.")
+    parser.add_argument("--prediction_type", choices=("epsilon", "v_prediction"), help="As for `train`.")
     parser.add_argument("--work_dir", help="Scratch space, for converted files.")
     arguments = parser.parse_args(argv)
 
@@ -43,8 +44,10 @@ def main(argv: list[str]) -> int:
         revision=arguments.revision,
         base_pipeline=arguments.base_pipeline,
         vae=arguments.pretrained_vae_model_name_or_path,
+        prediction_type=arguments.prediction_type,
     )
     if present == model.fingerprint():
+        _require_same_prediction(store, model)
         log.info("%s holds this model already", store.url())
         return 0
     if present:
@@ -81,6 +84,16 @@ def _fingerprint_in(store: Store) -> str | None:
     with suppress(ValueError, KeyError, TypeError):
         return str(json.loads(store.read(layout.INDEX))[layout.FINGERPRINT])
     raise BadInput(f"{store.url()} holds a model already. Remove it, or choose another DEST.")
+
+
+def _require_same_prediction(store: Store, model: Model) -> None:
+    """The fingerprint is of the weights alone."""
+    try:
+        theirs = prediction.of(json.loads(read_if_present(store, "scheduler/scheduler_config.json") or b""))
+    except ValueError:
+        raise BadInput(f"The scheduler in {store.url()} is damaged. Remove it all, or choose another DEST.") from None
+    if theirs != (ours := prediction.of(model.config("scheduler"))):
+        raise BadInput(f"{store.url()} holds this model for {theirs}, not {ours}. Remove it, or choose another DEST.")
 
 
 def _files(model: Model) -> dict[str, Path]:

@@ -36,6 +36,8 @@ class Model(BaseModel):
     family: str
     variant: str | None = None
     lora: InitialLora | None = None
+    overruled_prediction: str | None = None
+    """What the pipeline's scheduler predicts, where nothing but a single file's header says otherwise."""
 
     @property
     def spec(self) -> Spec:

@@ -69,6 +69,7 @@ class Opener:
     ) -> Model:
         source = locate(location, self.cache_dir, revision)
         changes: dict[str, Any] = {}
+        overruled = None
         if source.file or layout.INDEX not in source.files_in():
             tensors, metadata = self._read_single_file(source)
             changes = prediction.scheduler_changes(tensors, metadata)
@@ -77,6 +78,7 @@ class Opener:
                 logging.INFO, f"{location} is a single file: taking configs and tokenizers from {pipeline.label}"
             )
             outline = self._outline(pipeline)
+            overruled = None if prediction_type else prediction.overruled(tensors, metadata, outline)
             components = list(outline.spec.components)
             entries = self._unpack(tensors, location, pipeline, outline, with_vae=not vae)
         elif base_pipeline:
@@ -92,7 +94,9 @@ class Opener:
         for name in components:
             entries[name] = entries.get(name) or self._component(pipeline, name, outline.weights_stem(name))
         path = cache.assemble(entries | {layout.INDEX: outline.path / layout.INDEX}, self.cache_dir)
-        model = Model(path=path, source=location, family=outline.family, variant=self.variant)
+        model = Model(
+            path=path, source=location, family=outline.family, variant=self.variant, overruled_prediction=overruled
+        )
         check_model(model)
         return model
 

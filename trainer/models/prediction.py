@@ -9,6 +9,10 @@ KEY = "modelspec.prediction_type"
 COMFY_KEY = "modelspec.predict_key"
 
 
+def of(scheduler: Mapping[str, Any]) -> str:
+    return scheduler.get("prediction_type", "epsilon")
+
+
 def stated(metadata: Mapping[str, str]) -> str | None:
     """In diffusers' words."""
     word = str(metadata.get(KEY) or metadata.get(COMFY_KEY) or "").lower()
@@ -24,7 +28,20 @@ def scheduler_changes(tensors: Container[str], metadata: Mapping[str, str]) -> d
     return {key: value for key, value in changes.items() if value}
 
 
+def overruled(tensors: Container[str], metadata: Mapping[str, str], pipeline: Model) -> str | None:
+    """What the pipeline predicts, if the header alone changes that."""
+    usual = of(pipeline.config("scheduler"))
+    is_decisive = pipeline.spec.objective == "diffusion" and "v_pred" not in tensors
+    return usual if is_decisive and stated(metadata) not in (None, usual) else None
+
+
+def formerly(stored: Mapping[str, Any], model: Model) -> str | None:
+    """What a run with these stored settings was trained for, if that was before headers were read and differs."""
+    is_old = bool(stored) and "prediction_type" not in stored
+    return model.overruled_prediction if is_old else None
+
+
 def as_metadata(model: Model) -> dict[str, str]:
     if model.spec.objective != "diffusion":
         return {}
-    return {KEY: "v" if model.config("scheduler").get("prediction_type") == "v_prediction" else "epsilon"}
+    return {KEY: "v" if of(model.config("scheduler")) == "v_prediction" else "epsilon"}

@@ -9,7 +9,7 @@ from ..job import Job
 from ..models.layout import LORA_FILE
 
 MODEL_PARTS = {"base_pipeline", "pretrained_vae_model_name_or_path"}
-MODEL_CHOICES = {"revision", "variant", *MODEL_PARTS}
+MODEL_CHOICES = {"revision", "variant", "prediction_type", *MODEL_PARTS}
 
 
 def output_location(job: Job) -> str:

@@ -10,6 +10,7 @@ from ..config.groups.data import DataSettings
 from ..config.groups.objective import ObjectiveSettings
 from ..config.groups.training import TrainingSettings
 from ..job import Job
+from ..models import prediction
 
 # Between them these make the global batch, or the length of the run, which have notices of their own.
 DERIVED = {"train_batch_size", "gradient_accumulation_steps", "global_batch_size", "num_train_epochs"}
@@ -73,11 +74,17 @@ def photos_digest(job: Job) -> str:
 def recipe_changes(settings: Mapping[str, Any], job: Job) -> dict[str, str]:
     """By name, a sentence on each setting that bears on the trained weights and is no longer as in `settings`."""
     ours = job.settings.model_dump(mode="json")
-    return {
+    changes = {
         name: f"--{name} was {settings[name]!r} and is now {ours[name]!r}"
         for name in RECIPE
         if name in settings and _placeless(settings[name]) != _placeless(ours[name])
     }
+    if was := prediction.formerly(settings, job.model):
+        changes["prediction_type"] = (
+            f"it was trained for {was}, and the header of {job.model.source}, which is read now, says "
+            f"{prediction.of(job.model.config('scheduler'))} (--prediction_type {was} keeps the run as it was)"
+        )
+    return changes
 
 
 def require_same_result(settings: Mapping[str, Any], photos: str | None, job: Job, url: str, step: int) -> None:
