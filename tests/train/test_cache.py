@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.harness import metrics, train
 from trainer.base.errors import BadInput
+from trainer.models.cache import make_once
 
 
 @pytest.fixture
@@ -40,6 +41,16 @@ def test_an_edited_embedding_row_is_encoded_again(model, first_loss):
     assert before != first_loss("after") == first_loss("fresh", work_dir="fresh-work")
 
 
+def test_what_is_made_from_an_edited_file_is_made_again(model, tmp_path):
+    def made():
+        return make_once(tmp_path / "cache", "recipe", (model / "vae").iterdir(), lambda folder: None)
+
+    before = made()
+    assert made() == before
+    edit(model / "vae", "encoder.conv_in.weight", lambda weight: weight.neg_())
+    assert made() != before
+
+
 def test_truncated_entries_are_made_again(first_loss, tmp_path):
     before = first_loss("before")
     entries = [file for kind in ("text", "latents") for file in (tmp_path / "work/cache" / kind).rglob("*.safetensors")]
@@ -63,3 +74,12 @@ def test_an_encoder_that_gives_nan_is_named_before_the_first_step(
     with pytest.raises(BadInput, match=message):
         first_loss("output")
     assert not (tmp_path / "output/metrics.jsonl").exists()
+
+
+def test_a_vae_that_decodes_to_nan_is_named_and_leaves_no_black_class_image(model, settings, tmp_path):
+    edit(model / "vae", "decoder.conv_in.bias", lambda bias: bias.fill_(math.nan))
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "num_class_images": 1}
+    job = settings("sd", pretrained_model_name_or_path=str(model), class_data_dir=str(tmp_path / "toys"), **prior)
+    with pytest.raises(BadInput, match="The VAE gives NaN or infinity for a picture that it decodes"):
+        train(**job)
+    assert not list(tmp_path.glob("toys/*.*g"))

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 
 def make_once(cache_dir: Path, recipe: object, inputs: Iterable[Path], make: Callable[[Path], None]) -> Path:
     """The folder that `make` fills, reused until the recipe or one of the input files changes."""
-    versions = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in set(inputs))
+    stats = {str(file): file.stat() for file in set(inputs)}
+    # `cp -p` can keep a size and a modification time, but not a change time.
+    versions = sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
     folder = cache_dir / "models" / hashlib.blake2b(repr((recipe, versions)).encode(), digest_size=12).hexdigest()
     with locked(folder.with_suffix(".lock")):
         if not folder.exists():

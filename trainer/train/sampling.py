@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..data import reference_views
 from ..families.model import Tensors
 from ..job import Job
 from ..models.loading import load_component, load_pipeline
+from .cache import require_finite
 from .model import TrainingModel
 from .runtime import Runtime, release_memory
 from .text import Prompts
@@ -85,10 +86,18 @@ class Sampler:
     def _pipeline(self) -> Any:
         model = self._job.model
         vae = load_component(model, "vae", self._networks.family.vae_dtype)
-        decode = vae.decode  # under fp16 the VAE may run in fp32, and only some pipelines cast for it
-        vae.decode = lambda latents, **options: decode(latents.to(vae.dtype), **options)
+        vae.decode = partial(_decode, vae.decode, vae.dtype)
         parts: dict[str, Any] = dict.fromkeys((*model.text_encoders, *model.spec.tokenizers))  # their work is cached
         parts |= {"vae": vae, model.denoiser: self._networks.denoiser}
         pipeline = load_pipeline(model, **parts)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
+
+
+def _decode(decode: Any, dtype: torch.dtype, latents: torch.Tensor, **options: Any) -> Any:
+    decoded = decode(latents.to(dtype), **options)  # under fp16 the VAE may run in fp32, and only some pipelines cast
+    if latents.isfinite().all():  # or else the denoiser is at fault
+        problem = f"The VAE gives NaN or infinity for a picture that it decodes, in {dtype}. Name a sound one with"
+        advice = "--pretrained_vae_model_name_or_path, or try --mixed_precision no."
+        require_finite({"pixels": decoded[0]}, f"{problem} {advice}")
+    return decoded
