@@ -68,6 +68,9 @@ class _Unsaved:
     def due(self, step: int) -> bool:
         return False
 
+    def withdraw(self, since: int) -> list[int]:
+        return []
+
     def save(self, *_: Any, **__: Any) -> None:
         pass
 

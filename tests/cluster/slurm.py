@@ -29,7 +29,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=600
 PartitionName=urgent Nodes=ALL PriorityTier=2
-# A requeued job waits for its credential to expire. The rest is policy with a loaded machine.
+# A requeued job waits for its credential to expire. The rest is patience with a loaded machine.
 AuthInfo=cred_expire=10
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillWait=240

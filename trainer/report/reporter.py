@@ -8,7 +8,7 @@ from PIL import Image
 
 from ..base.storage.folder import replace_file
 from ..job import Job
-from ..state.output import Output
+from ..state.output import CARD, PAGE, Output
 from .card import model_card
 from .history import History
 from .page import Page
@@ -17,7 +17,6 @@ from .usage import export_command
 
 log = logging.getLogger(__name__)
 
-PAGE, CARD = "report.html", "README.md"
 SECONDS_BETWEEN_SYNCS = 60.0
 
 
