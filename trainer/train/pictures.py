@@ -20,7 +20,7 @@ from .sampling import Request, Sampler
 
 log = logging.getLogger(__name__)
 
-DECIDING = {*RECIPE, "resume_from_checkpoint", "num_inference_steps", "validation_guidance_scale"}
+DECIDING = {*RECIPE, "resume_from_checkpoint", "num_inference_steps", "validation_guidance_scale", "validation_image"}
 
 
 def draw_pictures(job: Job, world: World, sampler: Sampler, output: Output) -> None:
