@@ -1,5 +1,6 @@
 """A worker can serve many runs."""
 
+import gc
 import threading
 from collections import Counter
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from tests.harness import job_for, master_weights, on_ranks, train
+from trainer.engine.base import Engine
 from trainer.engine.world import World
 from trainer.models.weights import BaseWeights
 from trainer.train.run import run
@@ -56,3 +58,17 @@ def test_two_loras_share_one_load_of_the_base_and_each_equals_its_own_run(settin
     for index, (job, recipe) in enumerate(zip(jobs, recipes, strict=True)):
         alone = master_weights(train(**settings(name=f"alone-{index}", **recipe)))
         torch.testing.assert_close(master_weights(job.settings.output_dir), alone, rtol=0, atol=0)
+
+
+def engines_left(jobs):
+    runtime = Runtime(World.join(), 1, threading.Event())
+    for job in jobs:
+        run(job, runtime)
+    runtime.begin_run(jobs[0])
+    return sum(issubclass(type(each), Engine) for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("zero_stage", [0, 2, 3])
+def test_a_run_that_has_ended_leaves_its_engine_to_be_freed(settings, zero_stage):
+    jobs = [job_for(**settings(name=name, rank=4, max_train_steps=1, zero_stage=zero_stage)) for name in "ab"]
+    assert on_ranks(1, engines_left, jobs) == [0]

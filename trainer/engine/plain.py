@@ -22,6 +22,7 @@ class PlainEngine(Engine):
     def __init__(self, job: Job, world: World, assembly: Assembly) -> None:
         self._flats: list[Tensor] = []
         self._gradients: list[Tensor] = []
+        self._accumulates = job.settings.gradient_accumulation_steps > 1
         masters: list[Partition] = []
         groups: dict[str, list[Tensor]] = {}
         for unit in assembly.units:
@@ -30,7 +31,7 @@ class PlainEngine(Engine):
             flat = unit.get_parameter("trained")
             master = flat.detach() if job.layout.stochastic_rounding else flat.detach().float()
             master.grad = torch.zeros_like(master)
-            flat.register_post_accumulate_grad_hook(partial(self._collect, master.grad))
+            flat.register_post_accumulate_grad_hook(partial(_collect, self._accumulates, master.grad))
             self._flats.append(flat)
             self._gradients.append(master.grad)
             groups.setdefault(unit.component, []).append(master)
@@ -39,22 +40,12 @@ class PlainEngine(Engine):
         optimizer.allocate(masters)
         super().__init__(job, world, assembly, optimizer, masters)
 
-        self._accumulates = job.settings.gradient_accumulation_steps > 1
         self._scales = job.settings.mixed_precision == "fp16"
         self._scale = torch.tensor(INITIAL_LOSS_SCALE if self._scales else 1.0, device=world.device)
         self._steps_at_scale = torch.zeros((), dtype=torch.int32, device=world.device)
         self._passes: Callable[[Mapping[str, Tensor]], Tensor] = self._forward_and_backward
         if job.layout.cuda_graph:
             self._passes = Graphed(self._forward_and_backward)
-
-    def _collect(self, gradient: Tensor, flat: Tensor) -> None:
-        """Take a block's gradient as soon as it is ready, so that the low-precision ones never pile up."""
-        assert flat.grad is not None
-        if self._accumulates:
-            gradient.add_(flat.grad)
-        else:
-            gradient.copy_(flat.grad)
-        flat.grad = None
 
     def _forward_and_backward(self, batch: Mapping[str, Tensor]) -> Tensor:
         losses = self.assembly(batch)
@@ -93,3 +84,16 @@ class PlainEngine(Engine):
     def _set_loss_scale(self, scale: float, steps: int) -> None:
         self._scale.fill_(scale)
         self._steps_at_scale.fill_(steps)
+
+
+def _collect(accumulates: bool, gradient: Tensor, flat: Tensor) -> None:
+    """Take a block's gradient as soon as it is ready, so that the low-precision ones never pile up.
+
+    No method: the collector cannot see through a hook, so one that held its engine would keep it for good.
+    """
+    assert flat.grad is not None
+    if accumulates:
+        gradient.add_(flat.grad)
+    else:
+        gradient.copy_(flat.grad)
+    flat.grad = None
