@@ -20,10 +20,11 @@ def test_encodings_and_line_ends(write, encoding, line_end):
 
 
 def test_another_code_page_never_passes_in_silence(write, caplog):
-    read_yaml(write("job.yaml", "prompt: фотография собаки sks".encode("cp1251")))
-    assert "read as Windows-1252, beginning 'prompt: ôîòî" in caplog.text
-    with pytest.raises(BadInput, match="Save it as UTF-8"):
-        read_yaml(write("job.yaml", "prompt: sksの犬、写真。".encode("shift_jis")))
+    read_yaml(write("job.yaml", "prompt: kočka sks".encode("cp1250")))
+    assert "read as Windows-1252, beginning 'prompt: koèka" in caplog.text
+    for text, encoding in [("фотография собаки sks", "cp1251"), ("sksの犬、写真。", "shift_jis")]:
+        with pytest.raises(BadInput, match="Save it as UTF-8"):
+            read_yaml(write("job.yaml", f"prompt: {text}".encode(encoding)))
 
 
 def test_merge_keys_yield_to_the_mappings_own():

@@ -14,6 +14,7 @@ MIB = 2**20
 # A caption is too short to tell code pages apart: with any other among these, some Western ones are read as that.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_GARBLED = re.compile(r"[^\x00-\x7f\xa0]{4}")  # no Western word has such a run, and another alphabet is little else
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -35,6 +36,8 @@ def read_text(path: Path, limit: int) -> str:
     if _CONTROL.search(text):
         raise BadInput(f"{path} is not a text file. Save it as plain text in UTF-8.")
     if not encoding.lower().startswith(("ascii", "utf")):  # which any other code page passes for
+        if _GARBLED.search(text):
+            raise BadInput(f"{path} is not in an encoding that can be recognised. Save it as UTF-8.")
         log.warning("%s was read as %s, beginning %r. If that is wrong, save it as UTF-8.", path, encoding, text[:60])
     return re.sub(r"\r+\n|\r", "\n", text)
 
