@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +15,9 @@ from ..base.errors import BadInput
 from .choices import Choice, Choices, choose, overlay, validate
 from .documents import read_mapping
 from .fields import SETTINGS
-from .foreign.configs import with_foreign_configs
-from .foreign.kohya.combining import combine
-from .foreign.kohya.defaults import recognise, with_kohya_defaults
-from .foreign.kohya.files import take_config, with_dataset_config
-from .foreign.translation import translate
 from .groups.cluster import ClusterSettings
 from .settings import Settings
-from .sources import _from_variables, _is_known, _locate, _take, read_flags
+from .sources import from_variables, is_known, locate, merge, read_flags
 from .spelling import canonical, suggest
 
 MAX_RUNS = 10_000
@@ -46,10 +40,10 @@ def read_shared(
 ) -> tuple[ClusterSettings, Choices, argparse.Namespace]:
     """From flags and variables: this node's settings, what every run is given, and the command's own arguments."""
     flags, arguments = read_flags(argv, parser)
-    shared = overlay(_from_variables(os.environ), flags)
+    shared = overlay(from_variables(os.environ), flags)
     if stray := shared.get("config") or shared.get("output_dir"):
         raise BadInput(f"{stray.origin} does not go with a batch, whose files say that of each run. Leave it out.")
-    values = {name: SETTINGS[name].convert(_locate(name, shared[name]).value) for name in OF_THE_NODE & shared.keys()}
+    values = {name: SETTINGS[name].convert(locate(name, shared[name]).value) for name in OF_THE_NODE & shared.keys()}
     try:
         return ClusterSettings.model_validate(values), shared, arguments
     except ValidationError as error:
@@ -92,7 +86,7 @@ def _choices(document: dict[str, Any], where: str, path: Path) -> Choices:
     choices: Choices = {}
     for key, value in document.items():
         name = canonical(key.removeprefix("--"))
-        if not _is_known(name):
+        if not is_known(name):
             raise BadInput(f"{where}: there is no setting {key}.{suggest(name, [*SETTINGS, 'runs', 'sweep'])}")
         if value not in (None, []):
             choose(choices, name, Choice(value, f"{key} in {where}", path.parent))
@@ -105,24 +99,16 @@ def _run(name: str, path: Path, top: Choices, entry: dict[str, Any], swept: Choi
         # The output first, so that the refusal of any other key has somewhere to go.
         written = {canonical(key): Choice(value, f"{key} in {name}") for key, value in entry.items() if value}
         if "output_dir" in (rough := top | written | swept | shared):
-            output_dir = _locate("output_dir", _filled(rough["output_dir"], rough)).path()
+            output_dir = locate("output_dir", _filled(rough["output_dir"], rough)).path()
         own = _choices(entry, name, path)
         if both := sorted(own.keys() & swept.keys()):
             raise BadInput(f"{own[both[0]].origin} is also in the sweep. Keep one.")
-        choices = _merged([dict(source) for source in (top, own, swept, shared)])
+        choices = merge([dict(source) for source in (top, own, swept, shared)])
         choices |= {key: _filled(choices[key], rough) for key in TEMPLATES if key in choices}
-        settings = validate({key: _locate(key, choice) for key, choice in _for_one_gpu(choices, shared).items()})
+        settings = validate({key: locate(key, choice) for key, choice in _for_one_gpu(choices, shared).items()})
         return Run(name, settings.output_dir, settings)
     except BadInput as error:
         return Run(name, output_dir, None, str(error))
-
-
-def _merged(sources: list[Choices]) -> Choices:
-    if toml := take_config(sources):
-        sources.insert(0, toml)
-    script = recognise(_take("script", sources), sources, has_config=bool(toml))
-    choices = combine(with_dataset_config(reduce(overlay, map(translate, sources))), script)
-    return with_kohya_defaults(with_foreign_configs(choices), script)
 
 
 def _filled(template: Choice, choices: Choices) -> Choice:

@@ -51,17 +51,21 @@ def parse(
 ) -> tuple[Settings, argparse.Namespace]:
     """The settings, and the arguments that the command has declared on `parser`. Any source beats `defaults`."""
     flags, arguments = read_flags(argv, parser)
-    sources = [_from_variables(environ), flags]
+    sources = [from_variables(environ), flags]
     if config := _take("config", sources):
         sources.insert(0, _from_file(Path(config.path())))
+    lowest = {name: Choice(value, f"--{name}") for name, value in (defaults or {}).items()}
+    choices = overlay(lowest, merge(sources))
+    return validate({name: locate(name, choice) for name, choice in choices.items()}), arguments
+
+
+def merge(sources: list[Choices]) -> Choices:
+    """From the lowest source to the highest, under our names."""
     if toml := take_config(sources):
         sources.insert(0, toml)
     script = recognise(_take("script", sources), sources, has_config=bool(toml))
     choices = combine(with_dataset_config(reduce(overlay, map(translate, sources))), script)
-    choices = with_kohya_defaults(with_foreign_configs(choices), script)
-    lowest = {name: Choice(value, f"--{name}") for name, value in (defaults or {}).items()}
-    choices = overlay(lowest, choices)
-    return validate({name: _locate(name, choice) for name, choice in choices.items()}), arguments
+    return with_kohya_defaults(with_foreign_configs(choices), script)
 
 
 def read_flags(argv: Sequence[str], command: argparse.ArgumentParser) -> tuple[Choices, argparse.Namespace]:
@@ -102,17 +106,17 @@ def _take(name: str, sources: list[Choices]) -> Choice | None:
     return found[-1] if found else None
 
 
-def _is_known(name: str) -> bool:
+def is_known(name: str) -> bool:
     return name in SETTINGS or name in FILES or fate_of(name) is not None
 
 
-def _from_variables(environ: Mapping[str, str]) -> Choices:
+def from_variables(environ: Mapping[str, str]) -> Choices:
     choices = {}
     for variable, value in environ.items():
         if not variable.startswith(PREFIX) or _SERVICE_LINK.fullmatch(variable) or _SERVICE_ADDRESS.fullmatch(value):
             continue
         name = variable.removeprefix(PREFIX).lower()
-        if name != "config" and not _is_known(name):
+        if name != "config" and not is_known(name):
             hint = suggest(name, [*SETTINGS, *FILES, "config"], lambda near: PREFIX + near.upper())
             raise BadInput(f"The variable {variable} is not a setting.{hint or ' Unset or rename it.'}")
         if value.strip():  # templates and `docker run -e` leave variables empty to mean unset
@@ -129,20 +133,20 @@ def _from_file(path: Path) -> Choices:
     choices: Choices = {}
     for key, value in document.items():
         name = canonical(key.removeprefix("--"))
-        if not _is_known(name):
+        if not is_known(name):
             raise BadInput(f"{path}: there is no setting {key}.{suggest(name, [*SETTINGS, *FILES])}")
         if value not in (None, []):
             choose(choices, name, Choice(value, f"{key} in {path}", path.parent))
     return choices
 
 
-def _locate(name: str, choice: Choice) -> Choice:
+def locate(name: str, choice: Choice) -> Choice:
     """The choice with its paths found, and a table's file or JSON replaced by the entries."""
     if name in SETTINGS and SETTINGS[name].is_table:
         items = choice.value if isinstance(choice.value, list | tuple) else [choice.value]
         return choice._replace(value=[entry for item in items for entry in _entries(choice._replace(value=item))])
     if isinstance(choice.value, list | tuple) and _READ.fullmatch(name):
-        return choice._replace(value=[_locate(name, choice._replace(value=item)).value for item in choice.value])
+        return choice._replace(value=[locate(name, choice._replace(value=item)).value for item in choice.value])
     if not isinstance(choice.value, str) or not choice.value:
         return choice
     if _MAY_BE_PATH.fullmatch(name):
@@ -162,7 +166,7 @@ def _entries(choice: Choice) -> list[Any]:
 
     def located(entry: dict[str, Any]) -> dict[str, Any]:
         fields = {canonical(key): Choice(value, choice.origin, folder) for key, value in entry.items()}
-        return {key: _locate(key, field).value for key, field in fields.items() if field.value is not None}
+        return {key: locate(key, field).value for key, field in fields.items() if field.value is not None}
 
     return [
         located(entry) if isinstance(entry, dict) else entry
