@@ -132,5 +132,7 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     decoding = work.vae + VAE_VALUES_PER_PIXEL * work.pixels * settings.sample_batch_size
     decoding *= 2 if settings.mixed_precision == "bf16" else 4
     if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
-        passes += max(update, decoding * bool(settings.validation_prompt), passes * (work.shapes > 1))
+        passes += max(
+            update, decoding * bool(settings.validation_prompt or settings.export_prompt), passes * (work.shapes > 1)
+        )
     return max(passes, update, decoding)

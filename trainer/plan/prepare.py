@@ -52,7 +52,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         settings = settings.replace(max_train_steps=last_step(epochs, epoch_length(subjects, settings), batch, resumed))
 
     for tokenizer in model.spec.tokenizers:
-        texts = [*prompts(subjects, settings), *settings.validation_prompt]
+        texts = [*prompts(subjects, settings), *settings.validation_prompt, *settings.export_prompt]
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
     work = Workload.of(model, settings, sizes)

@@ -169,7 +169,7 @@ def _is_finished(record: Record, job: Job) -> bool:
     deciding = [name for name in ours if name.startswith("export_")] + ["push_to_hub", "hub_model_id"]
     if job.settings.resume_from_checkpoint != "latest":
         deciding += ["resume_from_checkpoint", *recipe_changes(record.settings, job).keys() - {"max_train_steps"}]
-    stored = {"export_prompt": []} | record.settings
+    stored: dict[str, object] = {"export_prompt": [], **record.settings}
     unchanged = all(stored.get(name, ours[name]) == ours[name] for name in deciding)
     return record.state == "finished" and record.step >= job.settings.max_train_steps and unchanged
 
