@@ -75,7 +75,11 @@ def kohya_deltas(file):
 )  # it reads none for these
 def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, miniature, tmp_path):
     layers = usual_layers(opened(miniature(kind), tmp_path))
-    if kind in ("flux", "chroma"):  # the stock converter takes single blocks to be 3,072 wide: the next tests have them
+    if kind in (
+        "flux",
+        "flux_kontext",
+        "chroma",
+    ):  # the stock converter takes single blocks to be 3,072 wide: the next tests have them
         layers["transformer"] = rf"transformer_blocks\.\d\.({'|'.join(layers['transformer'])})"
     _, in_training = lora(kind, layers)
     loaded = pipeline(miniature(kind))

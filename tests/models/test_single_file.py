@@ -44,7 +44,7 @@ def test_stock_diffusers_loads_the_whole_pipeline(kind, one_file, miniature):
 @pytest.mark.parametrize("kind", TRANSFORMERS)
 def test_stock_diffusers_loads_the_transformer(kind, one_file, miniature, monkeypatch):
     file, pipe = one_file(kind)
-    if kind in ("flux", "chroma"):  # its converter takes every Flux to be 3,072 wide
+    if kind in ("flux", "flux_kontext", "chroma"):  # its converter takes every Flux to be 3,072 wide
         split = torch.split
         monkeypatch.setattr(torch, "split", lambda fused, sizes, dim: split(fused, [n // 96 for n in sizes], dim))
     cls = type(pipe.transformer)
