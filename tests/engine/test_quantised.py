@@ -13,6 +13,7 @@ from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.train.test_runtime import one_after_another
 from trainer.engine import quantised
 from trainer.engine.quantised import CODECS, nf4_levels
+from trainer.engine.units import Assembly, Storage
 from trainer.plan.memory import encoded_bytes
 
 LORA = {"rank": 4, "learning_rate": 1e-2}
@@ -107,6 +108,14 @@ def test_a_stopped_and_resumed_run_equals_one_on_a_base_that_numpy_rounded(setti
     job = settings(base_precision=codec, **LORA)
     assert len(metrics(train(**job, stop_at=1))) < 3
     assert_same_weights(train(**job), expected)
+
+
+def test_a_table_of_biases_such_as_krea_2s_stays_exact():
+    block = torch.nn.Linear(4, 4)
+    block.scale_shift_table = torch.nn.Parameter(torch.ones(6, 4))
+    storage = Storage(torch.device("cpu"), torch.float32, CODECS["nf4"], 1, {})
+    (unit,) = Assembly({"model": torch.nn.Sequential(block).requires_grad_(False)}, str, None, storage).blocks
+    assert unit.packs["quantised"].names == ("model.0.weight",)
 
 
 def test_a_checkpoint_resumes_under_every_other_codec(settings):

@@ -65,7 +65,8 @@ class Unit(nn.Module):
         self.packs: dict[str, Pack] = {}
         self._refs: dict[str, list[ParameterRef]] = {}
         for ref in refs:
-            is_quantised = codec and ref.parameter.ndim > 1  # norms and biases are few, and sensitive
+            # Norms and biases are few, and sensitive. A table of them has two dimensions, but is no layer's weight.
+            is_quantised = codec and ref.parameter.ndim > 1 and ref.attribute == "weight"
             role = "trained" if ref.parameter.requires_grad else "quantised" if is_quantised else "frozen"
             self._refs.setdefault(role, []).append(ref)
         for role, chosen in sorted(self._refs.items(), reverse=True):
