@@ -96,7 +96,7 @@ def test_fp8_follows_the_exact_loss(settings, trade):
 
 
 def test_summing_32_gradients_in_bf16_costs_less_than_computing_them_in_bf16(settings):
-    """ZeRO accumulates in bf16, and stage 0 in fp32. docs/performance.md has the figures, which `-s` prints."""
+    """ZeRO accumulates in bf16, and stage 0 in fp32. docs/precision.md has the figures, which `-s` prints."""
 
     def gradient(name, **options):
         job = settings(name=name, max_train_steps=1, gradient_accumulation_steps=32, max_grad_norm=0, **options)
