@@ -19,6 +19,7 @@ from trainer.base.storage import open_store
 from trainer.base.storage.folder import FolderStore
 from trainer.families import SPECS
 from trainer.report.journal import Journal
+from trainer.state.manifest import Manifest
 from trainer.state.record import RECORD
 from trainer.state.refusal import REFUSAL
 
@@ -26,6 +27,7 @@ LORA = "pytorch_lora_weights.safetensors"
 UNET = "unet/diffusion_pytorch_model.safetensors"
 PREVIEWS = {"validation_prompt": ("sks",), "num_validation_images": 1, "dino_model": "none", "clip_model": "none"}
 BYSTANDERS = ["notes.txt", "README.md.bak", "LICENSE", "samples/mine.png", "checkpoint-1/notes.txt", "logs/mine.log"]
+BYSTANDERS += ["pictures/mine.png"]
 
 
 def contents(folder):
@@ -48,7 +50,8 @@ def test_a_command_aimed_at_a_users_files_leaves_them_unchanged(command, setting
     """The names to try are those that the command is seen to write, so that a new file of ours is tried too."""
     verb, _, method = command.partition(" ")
     recipe = {"export_single_file": True} if method == "full" else {"rank": 2}
-    job = settings("sd", max_train_steps=1, **recipe, **PREVIEWS if verb == "train" else {})
+    pictures = PREVIEWS | {"export_prompt": ("sks",), "export_num_images": 1}
+    job = settings("sd", max_train_steps=1, **recipe, **pictures if verb == "train" else {})
     source = train(**job) if verb in ("export", "sample") else None
 
     def aim(folder):
@@ -158,10 +161,37 @@ def test_a_run_goes_on_over_its_own_files_and_no_others(settings):
 
     (output / "README.md").write_text(card)
     record = json.loads((output / RECORD).read_text())
-    released = {name: value for name, value in record.items() if name not in ("owns", "card", "photos")}
+    released = {name: value for name, value in record.items() if name not in ("owns", "card", "photos", "inputs")}
     (output / RECORD).write_text(json.dumps(released))
     train(**job | {"max_train_steps": 2})
     assert [row["step"] for row in metrics(output)] == [1, 2]
+
+
+def fail_after_the_card():
+    from trainer.report.reporter import Reporter
+
+    finish = Reporter.finish
+
+    def finish_and_fail(*arguments):
+        finish(*arguments)
+        raise Failure("the hub is down")
+
+    Reporter.finish = finish_and_fail
+
+
+def test_an_edited_card_outlives_an_extension_that_did_not_finish(settings):
+    card = train(**settings("sd", rank=2, max_train_steps=1)) / "README.md"
+    longer, ours = settings("sd", rank=2, max_train_steps=4), card.read_text()
+    train(stop_at=2, **longer)
+    card.write_text(ours + "Thanks to my dog.")
+    with pytest.raises(BadInput, match=r"would replace: README\.md"):
+        train(**longer)
+
+    card.write_text(ours)
+    with pytest.raises(Failure, match="the hub is down"):
+        train(before=fail_after_the_card, **longer)
+    assert card.read_text() != ours
+    train(**longer)
 
 
 @pytest.mark.parametrize("resume", ["latest", "checkpoint-500"])
@@ -202,6 +232,16 @@ def test_epochs_count_on_when_the_batch_changes(settings):
     output = train(**job(4, 4))
     assert [row["samples"] for row in metrics(output)] == [*range(1, 11), 14, 18, 22, 26]
     assert [job_for(**job(*asked)).settings.max_train_steps for asked in ((4, 4), (5, 4), (5, 1))] == [14, 16, 19]
+
+
+def test_epochs_count_on_from_a_released_run_that_was_given_both_lengths(settings):
+    job = settings("sd", rank=2, max_train_steps=2)
+    file = train(**job) / "checkpoint-2/manifest.json"
+    ours = Manifest.decode(file.read_bytes(), "")
+    released = ours.model_copy(update={"inputs": {}, "settings": ours.settings | {"num_train_epochs": 1}})
+    file.write_bytes(released.encode())
+    del job["max_train_steps"]
+    assert job_for(**job, num_train_epochs=2).settings.max_train_steps == 10
 
 
 def test_a_stored_run_keeps_its_lora_layers_when_the_default_changes(settings, monkeypatch):

@@ -52,8 +52,10 @@ def last_step(epochs: int, epoch_length: int, batch: int, resumed: Manifest | No
     if resumed is None:
         return epochs * steps_each
     steps_each_before = math.ceil(epoch_length / resumed.global_batch_size)
-    if planned := resumed.settings.get("num_train_epochs"):  # back from its end, which allows for earlier changes
-        done = planned - Fraction(resumed.settings["max_train_steps"] - resumed.step, steps_each_before)
+    planned, end = resumed.settings.get("num_train_epochs"), resumed.settings["max_train_steps"]
+    # The first release, which stored no `inputs`, kept the epochs even where --max_train_steps had set the end.
+    if planned and (resumed.inputs or end == planned * steps_each_before):
+        done = planned - Fraction(end - resumed.step, steps_each_before)  # which allows for earlier changes of batch
     else:
         done = Fraction(resumed.samples, steps_each_before * resumed.global_batch_size)
     return max(1, resumed.step + math.ceil((epochs - done) * steps_each))

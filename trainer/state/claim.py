@@ -19,10 +19,11 @@ from ..base.threads import Flag
 from ..job import Job
 from .catalog import complete_manifests, find_checkpoints, named_checkpoint, named_folder
 from .identity import identity_of, photos_digest, recipe_changes, require_same_result, require_same_run
+from .inputs import input_digests
 from .lease import Check, Lease
 from .manifest import Manifest
 from .output import EXPORT_MARKERS, PREVIEWS, output_folder
-from .ownership import card_digest, refuse_scripts_checkpoint, take_names
+from .ownership import card_digest, card_is_marked, refuse_scripts_checkpoint, take_names
 from .ranking import PICTURES
 from .record import Record, State
 
@@ -82,12 +83,12 @@ def claim(job: Job, leader: bool, stop: Flag, check: Check | None = None) -> Ite
         yield Claim(lost=lease.lost)
     except BaseException as error:
         stopped = isinstance(error, Stopped | KeyboardInterrupt)
-        _release(lease, record.step, "stopped" if stopped else "failed", str(error) or type(error).__name__)
+        _release(lease, job, record.step, "stopped" if stopped else "failed", str(error) or type(error).__name__)
         if lease.lost.is_set():
             raise BadInput(TAKEN_OVER.format(store.url())) from None
         raise
     resumed = record.step if job.settings.resume_from_checkpoint == "latest" else 0
-    _release(lease, max(resumed, job.settings.max_train_steps), "finished", None)
+    _release(lease, job, max(resumed, job.settings.max_train_steps), "finished", None)
     if lease.lost.is_set():
         raise BadInput(TAKEN_OVER.format(store.url()))
 
@@ -149,7 +150,9 @@ def _next_attempt(store: Store, job: Job, previous: Record | None) -> Record | N
         identity=identity_of(job),
         settings=settings.model_dump(mode="json"),
         photos=photos_digest(job),
+        inputs=input_digests(job),
         owns=owns,
+        card=card_digest(store),  # ours, or `take_names` would have refused
     )
 
 
@@ -159,9 +162,10 @@ def _require_work_or_no_change(store: Store, job: Job, previous: Record | None, 
     if previous and previous.state == "finished":
         if previous.step >= last and (goes_on or _is_finished(previous, job)):
             photos = previous.photos or (newest.photos if newest else None)
-            require_same_result(previous.settings, photos, job, store.url(), previous.step)
+            require_same_result(previous.settings, photos, previous.inputs, job, store.url(), previous.step)
     elif newest and newest.step >= last and goes_on:  # ending a run early, at the step that it has reached, is fine
-        require_same_result(newest.settings | {"max_train_steps": last}, newest.photos, job, store.url(), newest.step)
+        settings = newest.settings | {"max_train_steps": last}
+        require_same_result(settings, newest.photos, newest.inputs, job, store.url(), newest.step)
 
 
 def _is_finished(record: Record, job: Job) -> bool:
@@ -198,12 +202,14 @@ def _check_space(job: Job, step: int) -> None:
             require_space(output_folder(job), size, "even the exported denoiser", "--output_dir")
 
 
-def _release(lease: Lease, step: int, state: State, cause: str | None) -> None:
+def _release(lease: Lease, job: Job, step: int, state: State, cause: str | None) -> None:
     try:
         if state != "finished" and (newest := next(complete_manifests(lease.store), None)):
             step = newest.step
-        card = card_digest(lease.store) if state == "finished" else None
-        lease.release(state=state, cause=cause, step=step, card=card)
+        # Only an attempt that took its last step can have written a card, and it may have failed after that.
+        if step >= job.settings.max_train_steps and card_is_marked(lease.store):
+            lease.amend(card=card_digest(lease.store))
+        lease.release(state=state, cause=cause, step=step)
     except Failure as error:  # the lease runs out by itself, and the next attempt sees what was stored
         lease.stop_renewing()
         log.warning("Could not record that the run has %s. %s", state, error)

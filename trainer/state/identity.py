@@ -11,6 +11,7 @@ from ..config.groups.objective import ObjectiveSettings
 from ..config.groups.training import TrainingSettings
 from ..job import Job
 from ..models import prediction
+from .inputs import input_changes
 
 # Between them these make the global batch, or the length of the run, which have notices of their own.
 DERIVED = {"train_batch_size", "gradient_accumulation_steps", "global_batch_size", "num_train_epochs"}
@@ -87,7 +88,9 @@ def recipe_changes(settings: Mapping[str, Any], job: Job) -> dict[str, str]:
     return changes
 
 
-def require_same_result(settings: Mapping[str, Any], photos: str | None, job: Job, url: str, step: int) -> None:
+def require_same_result(
+    settings: Mapping[str, Any], photos: str | None, inputs: Mapping[str, str], job: Job, url: str, step: int
+) -> None:
     """With no step left to take, refuse a job that asks for other weights than those that `settings` have made."""
     ours = job.settings.model_dump(mode="json")
     batch = ["global_batch_size"] if ours["global_batch_size"] else ["train_batch_size", "gradient_accumulation_steps"]
@@ -96,6 +99,7 @@ def require_same_result(settings: Mapping[str, Any], photos: str | None, job: Jo
         for name in (*batch, "pretrained_lora_name_or_path")
         if settings.get(name, ours[name]) != ours[name]
     ]
+    differences += input_changes(inputs, job)
     if photos and photos != photos_digest(job):
         differences.insert(0, "it was trained on other photos or captions")
     if differences:

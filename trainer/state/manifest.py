@@ -104,6 +104,8 @@ class Manifest(Stored):
     identity: dict[str, Any]
     photos: str
     """A digest of the photos and captions."""
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """Digests of the masks, class images and starting LoRA. The first release stored none."""
     settings: dict[str, Any]
     files: tuple[ShardFile, ...]
     tensors: dict[str, dict[str, StoredTensor]]

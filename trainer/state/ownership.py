@@ -16,13 +16,15 @@ from ..models.staging import export_names
 from .catalog import Saved
 from .manifest import Manifest
 from .output import ATTEMPTS, CARD, METRICS, PAGE, PREVIEWS
+from .ranking import RANKING
 from .record import Record
 
 
 def written_names(settings: Mapping[str, Any], model: Model) -> set[str]:
-    """What a run with these settings writes, besides its checkpoints, whose names are its own."""
+    """What a run with these settings writes, besides its checkpoints and pictures, whose names are its own."""
     previews = ["samples/step-*"] if settings.get("validation_prompt") else []
-    return {CARD, PAGE, METRICS, ATTEMPTS, PREVIEWS, *previews, *export_names(settings, model)}
+    ranking = [RANKING] if settings.get("export_prompt") else []
+    return {CARD, PAGE, METRICS, ATTEMPTS, PREVIEWS, *previews, *ranking, *export_names(settings, model)}
 
 
 def take_names(store: Store, job: Job, previous: Record | None, newest: Manifest | None) -> list[str]:
@@ -47,11 +49,15 @@ def card_digest(store: Store) -> str | None:
     return None if card is None else hashlib.sha256(card).hexdigest()
 
 
+def card_is_marked(store: Store) -> bool:
+    return b"trained with dreamfleet" in (read_if_present(store, CARD) or b"")
+
+
 def _card_is_ours(store: Store, previous: Record | None) -> bool:
     """It comes last, so a user may write one meanwhile. And it is the one file that people edit."""
     if previous and previous.card:
         return card_digest(store) == previous.card
-    return b"trained with dreamfleet" in (read_if_present(store, CARD) or b"")
+    return card_is_marked(store)
 
 
 def refuse_scripts_checkpoint(saved: Saved, job: Job) -> None:

@@ -67,10 +67,12 @@ class Record(Stored):
     settings: dict[str, Any] = Field(default_factory=dict)
     photos: str | None = None
     """A digest of the photos and captions, as in a manifest."""
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """Digests of the masks, class images and starting LoRA, likewise."""
     owns: list[str] = Field(default_factory=list)
     """The names in the output that any attempt was free to write."""
     card: str | None = None
-    """The SHA-256 of the model card, as a finished run left it."""
+    """The SHA-256 of the model card, as the run last wrote it."""
     holder: Holder | None = None
 
     @classmethod

@@ -24,6 +24,7 @@ from ...engine.world import World
 from ...job import Job
 from ...state.catalog import FOLDER, Saved, folder_of
 from ...state.identity import identity_of, photos_digest
+from ...state.inputs import input_digests
 from ...state.manifest import Damaged, Manifest
 from ...state.output import Output
 from . import layout
@@ -64,6 +65,7 @@ class Checkpoints:
             "world_size": world.size,
             "identity": identity_of(job) if world.is_leader else {},
             "photos": photos_digest(job),
+            "inputs": input_digests(job) if world.is_leader else {},
             "settings": job.settings.model_dump(mode="json"),
         }
         self._description: bytes | None = None
