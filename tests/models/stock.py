@@ -26,10 +26,10 @@ def opened(model, tmp_path, weights=True, **changes):
     return open_model(settings_for(model, **changes), tmp_path / "cache", weights=weights)
 
 
-def exported(base, trained, folder, **changes):
+def exported(base, trained, folder, triggers=(), **changes):
     model = opened(base, folder.parent, **changes)
     shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}
-    return export.write(settings_for(base, **changes), model, shapes, trained.__getitem__, folder)
+    return export.write(settings_for(base, **changes), model, shapes, trained.__getitem__, folder, triggers)
 
 
 def edit_json(file, **changes):

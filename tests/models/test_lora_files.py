@@ -281,8 +281,10 @@ def test_flux_2s_lora_has_the_output_layers_of_its_single_blocks(kind, settings)
 def test_the_kohya_copy_describes_its_run_and_no_location(miniature, continued, caplog, tmp_path):
     weights = add_lora(pipeline(miniature("sd")), {"unet": ["to_q"]})
     job = {"rank": 4, "lora_alpha": 16, "learning_rate": 3e-4, "resolution": 64, "prediction_type": "v_prediction"}
-    job |= {"output_dir": f"{tmp_path}/dog/", "instance_data_dir": str(tmp_path), "instance_prompt": 'sks "é", dog'}
-    exported(miniature("sd"), weights, tmp_path / "out", **job)
+    job |= {"output_dir": f"{tmp_path}/dog/", "instance_data_dir": str(tmp_path), "instance_prompt": "never trained"}
+    exported(miniature("sd"), weights, tmp_path / "unknown", **job)
+    assert "never trained" not in str(safe_open(tmp_path / "unknown" / KOHYA, "pt").metadata())
+    exported(miniature("sd"), weights, tmp_path / "out", ['sks "é", dog'], **job)
     shown = safe_open(tmp_path / "out" / KOHYA, "pt").metadata()
     assert (
         shown.items()

@@ -1,7 +1,7 @@
 """Trained weights in the forms that other programs load. An export appears whole or not at all."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -20,17 +20,23 @@ log = logging.getLogger(__name__)
 
 
 def write(
-    settings: Settings, model: Model, shapes: Mapping[str, Shape], read: Callable[[str], Tensor], folder: Path
+    settings: Settings,
+    model: Model,
+    shapes: Mapping[str, Shape],
+    read: Callable[[str], Tensor],
+    folder: Path,
+    triggers: Sequence[str] = (),
 ) -> list[str]:
     """Export the trained tensors into `folder`, beside whatever else it holds.
 
     `read` is called once for each name, in the order of `shapes`. Returns the relative paths of the files. The last is
-    the one that loaders look for first, so that an export without it is no export.
+    the one that loaders look for first, so that an export without it is no export. `triggers` are the phrases that
+    were trained on, which the settings cannot tell: captions replace the instance prompt.
     """
     with staged(folder, LORA_FILE if settings.method == "lora" else INDEX) as stage:
         if settings.method == "lora":
             write_lora(settings, model, shapes, read, stage.folder)
-            write_kohya(settings, model, stage.folder / LORA_FILE)
+            write_kohya(settings, model, stage.folder / LORA_FILE, triggers)
         else:
             write_pipeline(settings, model, shapes, read, stage.folder)
             if settings.export_single_file:

@@ -1,5 +1,6 @@
 """A LoRA in kohya's format, made from the one in diffusers' format."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from .precision import encode
 KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 
 
-def write_kohya(settings: Settings, model: Model, native: Path) -> None:
+def write_kohya(settings: Settings, model: Model, native: Path, triggers: Sequence[str]) -> None:
     """Layers that the original fuses become one of n times the rank and alpha, which computes exactly the same."""
     tensors = read_header(native).tensors
     dtype = next(iter(tensors.values())).dtype
@@ -35,7 +36,7 @@ def write_kohya(settings: Settings, model: Model, native: Path) -> None:
         entries[f"{name}.alpha"] = ("F32", ())
 
     alpha = float(settings.lora_alpha or settings.rank)
-    file = TensorFile(native.with_name(KOHYA_FILE), entries, lora_metadata(settings, model))
+    file = TensorFile(native.with_name(KOHYA_FILE), entries, lora_metadata(settings, model, triggers))
     for name, layer in adapted.items():
         down, up = _fuse(tensors, layer, settings.rank)
         values = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(alpha * len(layer.modules))}

@@ -5,6 +5,7 @@ Files get published, so only the settings that are listed here go in, and of a l
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
@@ -31,9 +32,9 @@ SS_SETTINGS = {
 }
 
 
-def lora_metadata(settings: Settings, model: Model) -> dict[str, str]:
+def lora_metadata(settings: Settings, model: Model, triggers: Sequence[str]) -> dict[str, str]:
     title, side = _last_part(settings.output_dir) or "LoRA", settings.resolution
-    prompts = [subject.instance_prompt for subject in settings.each_subject() if subject.instance_prompt]
+    prompts = list(dict.fromkeys(triggers))
     tags = Counter(tag.strip() for prompt in prompts for tag in prompt.split(",") if tag.strip())
     values = {f"ss_{key}": getattr(settings, name) for key, name in SS_SETTINGS.items()} | {
         "ss_network_module": "networks.lora",
