@@ -161,3 +161,26 @@ def test_masks_are_checked_and_a_changed_one_changes_the_key(folder, gather):
         save(folder / "a.mask.png", picture(seed, (24, 16)))
         keys.add(key(masked_loss=True))
     assert len(keys) == 3
+
+
+@pytest.mark.parametrize("name", ["samples", "pictures/", "samples/step-000100"])
+def test_no_input_lies_where_drawn_pictures_land(folder, gather, tmp_path, name):
+    save(folder / "a.png")
+    where, prior = f"{tmp_path}/out/{name}", {"with_prior_preservation": True, "class_prompt": "dog"}
+    for kind, chosen in [
+        ("photo", {"instance_data_dir": where}),
+        ("reference", {"reference_data_dir": [where]}),
+        ("class", prior | {"class_data_dir": where}),
+        ("class", prior | {"reg_data_dir": where}),
+    ]:
+        with pytest.raises(BadInput, match=f"The {kind} folder .* is where the run puts"):
+            gather(**chosen)
+    assert gather(**prior, class_data_dir=f"{tmp_path}/out/pictures/class")
+
+
+@pytest.mark.parametrize("escape", [r"\u0000", r"\u001b[31m"])
+def test_a_control_character_that_json_escapes_is_refused(folder, gather, escape):
+    save(folder / "a.png")
+    (folder / "metadata.jsonl").write_text(f'{{"file_name": "a.png", "text": "sks {escape}dog"}}')
+    with pytest.raises(BadInput, match="line 1: the caption has a control character"):
+        gather()

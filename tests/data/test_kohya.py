@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.data.pictures import picture, save
+from tests.harness import job_for
 from trainer.base.errors import BadInput
 from trainer.config import Settings
 from trainer.data import Dataset, epoch_length, prompts, trigger_phrase
@@ -115,3 +116,41 @@ def test_a_placeholder_that_stands_for_nothing_is_refused(fill, gather):
     fill({"photos/a": "[trigger] asleep"})
     with pytest.raises(BadInput, match=r"what \[trigger\] stands for"):
         gather(instance_prompt=None)
+
+
+@pytest.mark.parametrize("name", ["validation_prompt", "export_prompt"])
+def test_the_placeholder_in_a_prompt_that_is_drawn(fill, settings, tmp_path, name):
+    chosen = settings("sd", instance_prompt="zwx cat", **{name: ["[Trigger] asleep", "a cat"]})
+    assert getattr(job_for(**chosen).settings, name) == ("zwx cat asleep", "a cat")
+    fill({"img/2_sks dog/a": None})
+    chosen |= {"instance_data_dir": None, "train_data_dir": str(tmp_path / "img")}
+    assert getattr(job_for(**chosen).settings, name) == ("sks dog asleep", "a cat")
+    fill({"img/2_zwx teapot/a": None})
+    with pytest.raises(BadInput, match=f"--{name} has .* no single instance prompt"):
+        job_for(**chosen)
+
+
+def test_class_images_cannot_have_the_placeholder(fill, gather, tmp_path):
+    fill({"photos/a": None, "class/b": "[trigger] asleep"})
+    where = str(tmp_path / "class")
+    for culprit, chosen in [
+        (r"b\.png", {"class_data_dir": where, "class_captions": True}),
+        (r"b\.png", {"reg_data_dir": where}),
+        ("--class_prompt", {"class_data_dir": where, "class_prompt": "a [trigger]"}),
+    ]:
+        with pytest.raises(BadInput, match=rf"{culprit} has \[trigger\]"):
+            gather(**{"with_prior_preservation": True, "class_prompt": "dog"} | chosen)
+
+
+def test_caption_settings_are_named_where_there_are_no_captions(fill, settings, tmp_path, caplog):
+    chosen = {"shuffle_caption": True, "caption_extension": ".txt", "caption_prefix": "[trigger],"}
+    fill({"bare/a": None, "captioned/a": "wet, asleep"})
+
+    def named(folder, **changes):
+        caplog.clear()
+        job_for(**settings("sd", instance_data_dir=str(tmp_path / folder), **chosen | changes))
+        return {name for name in chosen if f"--{name}" in caplog.text}
+
+    assert named("bare") == set(chosen)
+    assert named("bare", caption_prefix="watercolour,") == {"shuffle_caption", "caption_extension"}
+    assert not named("captioned")

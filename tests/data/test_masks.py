@@ -1,5 +1,7 @@
 """Masks as segmentation tools and editors save them."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -28,6 +30,7 @@ def painted():
 
 MASKS = {
     "0 and 1": Image.fromarray(SUBJECT),
+    "0, 1 and 2": Image.fromarray(SUBJECT * (1 + np.eye(32, 48, dtype=np.uint8))),
     "0 and 1 in 16 bits": Image.fromarray(SUBJECT.astype(np.uint16)),
     "16 bits": Image.fromarray(SUBJECT.astype(np.uint16) * 65535),
     "1 bit": WHITE.convert("1"),
@@ -61,3 +64,25 @@ def test_labels_are_not_photos(folder, gather, caplog):
         save(folder / name)
     assert [photo.path.name for photo in gather()[0].photos] == ["0.png"]
     assert "0-masklabel1.png (a label" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("width", "marked", "chosen", "is_seen"),
+    [
+        (128, (0, 20), {"center_crop": True}, False),
+        (128, (0, 20), {}, True),
+        (128, (34, 40), {"center_crop": True}, False),
+        (128, (34, 40), {"center_crop": True, "use_aspect_ratio_buckets": True}, True),
+        (128, (0, 20), {"center_crop": True, "use_aspect_ratio_buckets": True}, False),
+        (33, (32, 33), {"center_crop": True}, False),
+        (33, (32, 33), {"center_crop": True, "random_flip": True}, True),
+        (640, (45, 60), {}, False),  # between two of the nine crops
+    ],
+)
+def test_a_mask_must_mark_something_in_a_crop(folder, gather, width, marked, chosen, is_seen):
+    mask = Image.new("L", (width, 32))
+    mask.paste(255, (marked[0], 0, marked[1], 32))
+    save(folder / "a.png", picture().resize(mask.size))
+    save(folder / "a.mask.png", mask)
+    with nullcontext() if is_seen else pytest.raises(BadInput, match=r"a\.mask\.png marks nothing that is left"):
+        assert gather(masked_loss=True, resolution=32, **chosen)[0].photos[0].mask

@@ -9,4 +9,4 @@ from .lengths import warn_of_long_prompts
 from .references import open_reference, preview_references, reference_views
 from .subjects import Photo, Subject
 from .views import View
-from .wording import trigger_phrase
+from .wording import trigger_phrase, with_trigger_in_prompts

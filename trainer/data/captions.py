@@ -23,6 +23,7 @@ _CAPTION_COLUMNS = ("text", "caption", "prompt")
 _HEADER_WITHIN = 20
 _NO_CAPTION = {"nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None"}  # as pandas, R, Excel and SQL write a gap
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")  # `read_text` refuses these, but cannot see those that JSON escapes
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -40,6 +41,8 @@ def read_captions(listing: Listing, column: str | None) -> tuple[dict[Path, str]
     def add(picture: Path, caption: str, origin: str) -> None:
         if half := _HALF_A_CHARACTER.search(caption):
             problems.append(f"{origin}: the caption has half an emoji ({half[0]!a}). Complete or remove it.")
+        elif control := _CONTROL.search(caption):
+            problems.append(f"{origin}: the caption has a control character ({control[0]!a}). Remove it.")
         elif (caption := tidy(caption)) and found.setdefault(picture, (caption, origin))[0] != caption:
             problems.append(f"{picture} has two captions that differ: {found[picture][1]} and {origin}. Keep one.")
 

@@ -19,11 +19,16 @@ from .kohya import Numbered, numbered_folders
 from .subjects import Photo
 from .summary import count, some, warn_of_skipped
 from .survey import Survey, place
+from .wording import has_placeholder
 
 log = logging.getLogger(__name__)
 
+_NO_TRIGGER = "has [trigger], but class images must not name the subject. Write its class there, such as dog."
+
 
 def check_classes(subjects: Sequence[SubjectSettings], settings: Settings) -> None:
+    if any(has_placeholder(subject.class_prompt) for subject in subjects):
+        raise BadInput(f"--class_prompt {_NO_TRIGGER}")
     if not settings.with_prior_preservation:
         # Previews use a class prompt in any case, to show whether the subject takes over its class.
         if any(each.class_data_dir or (each.class_prompt and not settings.validation_prompt) for each in subjects):
@@ -59,7 +64,7 @@ def class_photos(location: str, survey: Survey) -> tuple[Photo, ...]:
     captions = (survey.captions(listing) or {}) if settings.class_captions else {}
     if not settings.class_captions and (listing.captions or listing.metadata):
         log.warning("The captions in %s are not used. --class_captions shows each class image with its own.", location)
-    return tuple(facts[path].photo(path, captions.get(path)) for path in list(facts)[:wanted])
+    return _without_trigger([facts[path].photo(path, captions.get(path)) for path in list(facts)[:wanted]], survey)
 
 
 def regularisation(location: str, survey: Survey) -> tuple[str, tuple[Photo, ...]]:
@@ -76,7 +81,9 @@ def regularisation(location: str, survey: Survey) -> tuple[str, tuple[Photo, ...
                 f"There is no caption for {count(len(bare), 'class image')} in {location}: {some(bare, root)}. "
                 'Give --class_prompt, or put them in a folder with a name such as "1_dog".'
             )
-        found = [facts[path].photo(path, (captions or {}).get(path, prompt)) for path in facts]
+        found = _without_trigger(
+            [facts[path].photo(path, (captions or {}).get(path, prompt)) for path in facts], survey
+        )
         if len(found) * folder.repeats // common > MAX_PASS:
             raise BadInput(f"{folder.path} repeats to more than {MAX_PASS:,} images. Does its name begin with a date?")
         photos += found * (folder.repeats // common)
@@ -85,3 +92,10 @@ def regularisation(location: str, survey: Survey) -> tuple[str, tuple[Photo, ...
         raise BadInput(f"There are no class images in {location}. To have them generated, use --class_data_dir.")
     log.info("Class images: %d in %s.", len(set(photos)), location)
     return folders[0].prompt or given, tuple(photos)
+
+
+def _without_trigger(photos: list[Photo], survey: Survey) -> tuple[Photo, ...]:
+    for photo in photos:
+        if has_placeholder(photo.caption):
+            survey.reject(f"The caption of {photo.path} {_NO_TRIGGER}")
+    return tuple(photo for photo in photos if not has_placeholder(photo.caption))

@@ -44,6 +44,14 @@ def _texts(photo: Photo, prompt: str, settings: Settings) -> list[str]:
     return orders(photo.caption, settings) if photo.caption else [prompt]
 
 
+def own_views(photo: Photo, settings: Settings, multiple: int) -> list[View]:
+    """Every crop that a photo can get in its own bucket."""
+    size = nearest(photo, buckets(settings, multiple))
+    positions = [0.5] if settings.center_crop else [place / (CROPS - 1) for place in range(CROPS)]
+    flips = (False, True) if settings.random_flip else (False,)
+    return [View.at(position, photo, size, flip) for flip in flips for position in positions]
+
+
 def showings(subjects: Sequence[Subject]) -> list[int]:
     """How often one pass shows each photo of each subject: their repeats, in lowest terms."""
     common = math.gcd(*(subject.repeats for subject in subjects))

@@ -17,6 +17,7 @@ MAX_PNG_METADATA = 64 * 2**20
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+_MAX_LABEL = 32  # nobody paints a mask this dark, so its values number the classes
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels, which is the limit. Scale it down."
 
 
@@ -42,13 +43,15 @@ def open_mask(path: Path, *, transparency: bool) -> Image.Image:
 
 
 def _brightness(mask: Image.Image) -> Image.Image:
-    """Segmentation tools mark the subject with the number 1 or with a colour, and either counts in full."""
+    """Segmentation tools mark the subject with small numbers or with a colour, and either counts in full."""
     if mask.mode.startswith("I") and _peak(clipped := mask.convert("I").convert("L")) < 255:
         mask = clipped  # 8-bit values in a deeper file
     channels = _eight_bit(mask).convert("RGBA").split()[:3]
     brightest, darkest = reduce(ImageChops.lighter, channels), reduce(ImageChops.darker, channels)
     peak, colour = _peak(brightest), _peak(ImageChops.subtract(brightest, darkest))
-    if peak == 1 or colour > 32:
+    if peak <= _MAX_LABEL:
+        return brightest.point(lambda value: 255 if value else 0)
+    if colour > 32:
         return brightest.point(lambda value: min(255, round(value * 255 / peak)))
     return brightest
 

@@ -1,6 +1,7 @@
 """From the settings to checked subjects. Every bad file is named at once, so that one round of fixes is enough."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,14 @@ from .wording import with_trigger
 log = logging.getLogger(__name__)
 
 
-def gather_subjects(settings: Settings, cache_dir: Path) -> tuple[Subject, ...]:
+def gather_subjects(settings: Settings, cache_dir: Path, multiple: int = 1) -> tuple[Subject, ...]:
+    """`multiple` is what the model rounds the sides of buckets to."""
+    _require_apart_from_drawn_pictures(settings)
     check_classes(settings.each_subject(), settings)
     survey = Survey(settings, photo_cache(settings, cache_dir))
     try:
         sources = _sources(survey)
-        found = [_subject(given, listing, survey) for given, listing in sources]
+        found = [_subject(given, listing, survey, multiple) for given, listing in sources]
         classes = _classes([given for given, _ in sources], survey)
         survey.require_no_problems()
     except BadInput as error:
@@ -42,11 +45,31 @@ def gather_subjects(settings: Settings, cache_dir: Path) -> tuple[Subject, ...]:
     return subjects
 
 
+def _require_apart_from_drawn_pictures(settings: Settings) -> None:
+    subjects, output = settings.each_subject(), place(settings.output_dir)
+    samples, pictures = place(f"{output}/samples"), place(f"{output}/pictures")
+    classes = [settings.reg_data_dir, *(given.class_data_dir for given in subjects)]
+    folders = {
+        "photo": [given.instance_data_dir for given in subjects],
+        "reference": settings.reference_data_dir,
+        "class": list(filter(None, classes)) if settings.with_prior_preservation else [],
+    }
+    for kind, locations in folders.items():
+        for where in map(place, locations):
+            if where == output:
+                raise BadInput(
+                    f"--output_dir is the {kind} folder, where previews would pass for photos. Choose another."
+                )
+            if where == pictures or re.fullmatch(rf"{re.escape(samples)}(/step-\d+)?", where):
+                raise BadInput(
+                    f"The {kind} folder {where} is where the run puts the pictures that it draws, which would pass "
+                    "for photos. Move the folder, or choose another --output_dir."
+                )
+
+
 def _sources(survey: Survey) -> list[tuple[SubjectSettings, Listing]]:
     settings = survey.settings
     wanted = settings.each_subject()
-    if any(place(given.instance_data_dir) == place(settings.output_dir) for given in wanted):
-        raise BadInput("--output_dir is the photo folder, where previews would pass for photos. Choose another.")
     if settings.train_data_dir:
         return _numbered_sources(wanted[0], survey)
     if settings.dataset_name:
@@ -73,7 +96,7 @@ def _numbered_sources(shared: SubjectSettings, survey: Survey) -> list[tuple[Sub
     return sources
 
 
-def _subject(given: SubjectSettings, listing: Listing, survey: Survey) -> Subject:
+def _subject(given: SubjectSettings, listing: Listing, survey: Survey, multiple: int) -> Subject:
     settings, location = survey.settings, given.instance_data_dir
     if not listing.pictures:
         others = [f"{path.name} ({why})" for path, why in list(listing.skipped.items())[:3]]
@@ -89,7 +112,7 @@ def _subject(given: SubjectSettings, listing: Listing, survey: Survey) -> Subjec
             f'{location}: {some(bare, listing.root)}. Give a prompt such as "a photo of sks dog".'
         )
     captions = {path: with_trigger(caption, prompt, settings) for path, caption in (captions or {}).items()}
-    masks = find_masks(given.mask_data_dir, listing, facts, survey)
+    masks = find_masks(given.mask_data_dir, listing, facts, survey, multiple)
     photos = [facts[path].photo(path, captions.get(path), mask) for path, mask in masks.items()]
     paired = with_references(photos, listing, survey)
     if not paired and settings.skip_bad_photos:

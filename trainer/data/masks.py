@@ -1,10 +1,14 @@
-"""Pair photos with their masks, and prove that each mask marks something."""
+"""Pair photos with their masks, and prove that each mask marks something that is trained on."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from PIL import Image
+
 from ..base.errors import BadInput
+from ..config import Settings
+from .dataset import own_views
 from .decoding import open_mask
 from .folders import Listing
 from .inspection import Facts
@@ -13,7 +17,7 @@ from .survey import Survey
 
 
 def find_masks(
-    location: str | None, listing: Listing, photos: dict[Path, Facts], survey: Survey
+    location: str | None, listing: Listing, photos: dict[Path, Facts], survey: Survey, multiple: int
 ) -> dict[Path, Photo | None]:
     """The photos that can be trained on, each with its mask if it has one. `location` is a folder of masks."""
     if not survey.settings.masked_loss and not location:
@@ -30,7 +34,8 @@ def find_masks(
         )
     readable = {path: masks[path] for path in photos if masks.get(path) in facts}
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        faults = dict(zip(readable, pool.map(lambda path: _fault(path, masks[path], facts), readable), strict=True))
+        checked = pool.map(lambda path: _fault(path, masks[path], facts, survey.settings, multiple), readable)
+        faults = dict(zip(readable, checked, strict=True))
     for fault in filter(None, faults.values()):
         survey.reject(fault)
     good = {path: facts[mask].photo(mask) for path, mask in readable.items() if not faults[path]}
@@ -45,15 +50,22 @@ def _masks_in(location: str, listing: Listing, survey: Survey) -> dict[str, Path
     return {folder.names(path)[1]: path for path in folder.pictures} | folder.masks
 
 
-def _fault(photo: Path, mask: Path, facts: dict[Path, Facts]) -> str | None:
+def _fault(photo: Path, mask: Path, facts: dict[Path, Facts], settings: Settings, multiple: int) -> str | None:
     ours, theirs = facts[mask].photo(mask), facts[photo].photo(photo)
     if not theirs.has_shape_of(ours):
         sizes = [f"{found.width}x{found.height}" for found in (ours, theirs)]
         return f"{mask} is {sizes[0]}, but its photo is {sizes[1]}. Give them one shape."
     try:
-        if open_mask(mask, transparency=mask == photo).getbbox():
-            return None
+        weights = open_mask(mask, transparency=mask == photo)
     except BadInput as error:
         return str(error)
+    if any(view.cut(weights, Image.Resampling.BILINEAR).getbbox() for view in own_views(theirs, settings, multiple)):
+        return None
+    if weights.getbbox():
+        advice = ", or leave out --center_crop" if settings.center_crop else ""
+        return (
+            f"{mask} marks nothing that is left once the photo is scaled and cropped, so nothing would be learnt from "
+            f"it. Crop both around the subject{advice}."
+        )
     blank = "wholly transparent" if mask == photo else "all black"
     return f"{mask} is {blank}, so nothing would be learnt from the photo. A mask is white where the subject is."

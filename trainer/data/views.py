@@ -15,7 +15,7 @@ Size = tuple[int, int]
 
 # Few shapes make whole batches likely, and compiled blocks are compiled again for each.
 ASPECT_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
-_MASK_READING = 2  # raise it when `open_mask` changes, since masks are cached with the latents
+_MASK_READING = 3  # raise it when `open_mask` changes, since masks are cached with the latents
 
 
 def buckets(settings: Settings, multiple: int) -> list[Size]:
@@ -98,13 +98,13 @@ class View:
         if self.photo.mask is None:
             return None
         mask = open_mask(self.photo.mask, transparency=self.photo.mask == self.photo.path)
-        return self._cut(mask, Image.Resampling.BILINEAR)
+        return self.cut(mask, Image.Resampling.BILINEAR)
 
     def _of(self, photo: Photo) -> Image.Image:
         resampling = Image.Resampling[self.interpolation.upper()]
-        return self._cut(_shrunk(photo, self.size, resampling), resampling)
+        return self.cut(_shrunk(photo, self.size, resampling), resampling)
 
-    def _cut(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
+    def cut(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
         # Only the crop is resampled: the whole of a thin strip, scaled up to cover, could be enormous.
         width, height = covering(self.photo, self.size)
         left, right = (x * image.width / width for x in (self.left, self.left + self.size[0]))

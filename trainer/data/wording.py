@@ -1,6 +1,7 @@
 """From a caption as it was written to the prompts that are trained on: with the trigger, and perhaps shuffled."""
 
 import re
+from collections.abc import Sequence
 
 from ..base.errors import BadInput
 from ..base.seeds import derive_seed
@@ -23,6 +24,29 @@ def with_trigger(text: str, prompt: str, settings: Settings) -> str:
         raise BadInput("Nothing says what [trigger] stands for. Give an --instance_prompt such as 'sks dog'.")
     text, prefix = (_PLACEHOLDER.sub(lambda _: triggers[0], each) for each in (text, prefix))
     return text if _has(text, prefix) else f"{prefix} {text}"
+
+
+def with_trigger_in_prompts(settings: Settings, subjects: Sequence[Subject]) -> Settings:
+    """`settings` with `[trigger]` filled in, in the prompts that are drawn."""
+    if settings.train_data_dir:
+        meanings = {subject.prompt for subject in subjects}
+    else:
+        meanings = {tidy(given.instance_prompt or "") for given in settings.each_subject()}
+    trigger = meanings.pop()
+    for name in ("validation_prompt", "export_prompt"):
+        texts = getattr(settings, name)
+        if not any(map(has_placeholder, texts)):
+            continue
+        if meanings or not trigger or has_placeholder(trigger):
+            raise BadInput(
+                f"--{name} has [trigger], and no single instance prompt says what it is. Write the words out."
+            )
+        settings = settings.replace(**{name: [trigger.join(_PLACEHOLDER.split(text)) for text in texts]})
+    return settings
+
+
+def has_placeholder(text: str | None) -> bool:
+    return bool(_PLACEHOLDER.search(text or ""))
 
 
 def trigger_phrase(subject: Subject, settings: Settings) -> str:

@@ -9,7 +9,15 @@ from ..base.storage.clashes import require_inputs_apart
 from ..base.storage.scratch import human_size, is_in_ram
 from ..cluster.placement import Placement
 from ..config import Settings
-from ..data import Dataset, epoch_length, gather_subjects, preview_references, prompts, warn_of_long_prompts
+from ..data import (
+    Dataset,
+    epoch_length,
+    gather_subjects,
+    preview_references,
+    prompts,
+    warn_of_long_prompts,
+    with_trigger_in_prompts,
+)
 from ..job import Job, Layout
 from ..models import Model, open_model
 from ..models.pushing import check_push
@@ -21,6 +29,7 @@ from .choice import as_settings, choose_layout
 from .continuing import continuing, continuing_if_in_reach, last_step
 from .hardware import Hardware
 from .memory import GIB, Footprint
+from .unused import warn_of_unused_caption_settings
 from .workload import Workload
 
 log = logging.getLogger(__name__)
@@ -40,7 +49,9 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     written = written_names(settings.model_dump(), model)
     require_inputs_apart(model_inputs(settings), open_store(settings.output_dir), written, "--output_dir")
 
-    subjects = gather_subjects(settings, cache_dir)
+    subjects = gather_subjects(settings, cache_dir, model.multiple)
+    settings = with_trigger_in_prompts(settings, subjects)
+    warn_of_unused_caption_settings(settings, subjects)
     sizes = Dataset(subjects, settings, model.multiple).sizes
     if model.largest_side and max(map(max, sizes)) > model.largest_side:
         raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px a side. Lower --resolution.")

@@ -1,10 +1,15 @@
 """Settings that were given, and that the others leave with nothing to do."""
 
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..base.storage import is_remote
 from ..config import Settings
+from ..data import Subject
 from ..models import Model
+
+log = logging.getLogger(__name__)
 
 
 def unused_settings(settings: Settings, model: Model) -> dict[str, list[str]]:
@@ -24,8 +29,25 @@ def unused_settings(settings: Settings, model: Model) -> dict[str, list[str]]:
     return {condition: names for condition, names in idle.items() if names}
 
 
+def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subject]) -> None:
+    """These can be judged only once the photos have been read."""
+    if any(photo.caption for subject in subjects for photo in subject.photos):
+        return
+    given = {each.instance_prompt for each in settings.each_subject()}
+    if settings.caption_prefix and all(subject.prompt in given for subject in subjects):  # or it went before those
+        log.warning("--caption_prefix has no effect without captions, since the instance prompt has its words.")
+    if any(photo.caption for subject in subjects for photo in subject.class_photos):
+        return
+    if settings.shuffle_caption:
+        log.warning("--shuffle_caption has no effect without captions.")
+    if settings.caption_extension:
+        log.warning("--caption_extension %s finds no captions.", settings.caption_extension)
+
+
 def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str]]:
     previews, classes = bool(settings.validation_prompt), settings.with_prior_preservation
+    pictures = previews or bool(settings.export_prompt)
+    draws = pictures or (classes and not settings.reg_data_dir)
     base = settings.pretrained_model_name_or_path
     return [
         ("on a model that is not on the Hub", is_remote(base) or Path(base).exists(), "revision"),
@@ -67,10 +89,17 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
         (
             "without --validation_prompt",
             not previews,
-            "validation_steps validation_epochs validation_image num_validation_images dino_model clip_model",
+            "validation_steps validation_epochs num_validation_images",
         ),
+        ("without --validation_prompt or --export_prompt", not pictures, "validation_image dino_model clip_model"),
+        ("without --export_prompt", not settings.export_prompt, "export_num_images"),
         ("beside --validation_epochs", previews and settings.validation_epochs, "validation_steps"),
-        ("without previews or class images", not (previews or classes), "sample_batch_size"),
+        ("without previews, --export_prompt or class images to draw", not draws, "sample_batch_size"),
+        (
+            "on a run that draws no pictures, except on the defaults of `sample` and the model card's example",
+            not draws,
+            "num_inference_steps validation_guidance_scale",
+        ),
         ("without --report_to tensorboard", settings.report_to in ("none", "wandb"), "logging_dir"),
         ("without --push_to_hub", not settings.push_to_hub, "hub_model_id"),
         ("with --cpu", settings.cpu, "gpu_ids share_gpus allow_tf32"),
