@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from tests.data.pictures import oriented, picture, save
@@ -125,3 +126,14 @@ def test_a_job_that_forgets_leaves_only_encoded_prompts_in_scratch(settings, pho
     work = tmp_path / "work-output"
     kept = {path.relative_to(work).parts[:2] for path in work.rglob("*") if path.is_file() and path.stat().st_size}
     assert kept == {("cache", "text")}
+
+
+def test_the_kohya_file_states_the_triggers_that_were_trained(settings, tmp_path):
+    save(tmp_path / "img/10_sks dog/a.png")
+    save(tmp_path / "img/10_zwx teapot/b.png", picture(1)).with_suffix(".txt").write_text("a kettle")
+    out = train(**settings("sd", rank=2, max_train_steps=1, instance_data_dir=None, train_data_dir=f"{tmp_path}/img"))
+    assert cli.main(["export", str(out), str(tmp_path / "again")]) == 0
+    for folder in (out, tmp_path / "again"):
+        shown = safe_open(folder / "pytorch_lora_weights_kohya.safetensors", "pt").metadata()
+        assert shown["modelspec.trigger_phrase"] == "sks dog, a kettle"
+        assert json.loads(shown["ss_tag_frequency"]) == {"output": {"sks dog": 1, "a kettle": 1}}

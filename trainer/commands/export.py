@@ -121,4 +121,4 @@ def _write(settings: Settings, model: Model, checkpoint: "Checkpoint", slot: str
             meter.advance()
             return checkpoint.read(name, 0, math.prod(shapes[name]), slot).view(shapes[name])
 
-        return export.write(settings, model, shapes, read, folder)
+        return export.write(settings, model, shapes, read, folder, checkpoint.manifest.triggers)

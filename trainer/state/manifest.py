@@ -104,6 +104,8 @@ class Manifest(Stored):
     identity: dict[str, Any]
     photos: str
     """A digest of the photos and captions."""
+    triggers: tuple[str, ...] = ()
+    """Each subject's trigger phrase, for exports. Older checkpoints have none."""
     inputs: dict[str, str] = Field(default_factory=dict)
     """Digests of the masks, class images and starting LoRA. The first release stored none."""
     settings: dict[str, Any]

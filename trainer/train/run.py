@@ -138,6 +138,7 @@ def _export(job: Job, world: World, engine: Engine, output: Output) -> list[str]
             gather(name)
         return []
     log.info("Exporting to %s", job.settings.output_dir)
-    exported = export.write(job.settings, job.model, shapes, gather, output.folder)
+    triggers = [data.trigger_phrase(subject, job.settings) for subject in job.subjects]
+    exported = export.write(job.settings, job.model, shapes, gather, output.folder, triggers)
     output.publish(*exported)
     return exported

@@ -19,6 +19,7 @@ from ...base.memory import free_memory
 from ...base.storage import open_with_retries
 from ...base.storage.retry import GaveUp, RetryPolicy
 from ...base.storage.scratch import human_size
+from ...data import trigger_phrase
 from ...engine.state import EMA, WEIGHT, Shard, Stateful
 from ...engine.world import World
 from ...job import Job
@@ -65,6 +66,7 @@ class Checkpoints:
             "world_size": world.size,
             "identity": identity_of(job) if world.is_leader else {},
             "photos": photos_digest(job),
+            "triggers": [trigger_phrase(subject, job.settings) for subject in job.subjects],
             "inputs": input_digests(job) if world.is_leader else {},
             "settings": job.settings.model_dump(mode="json"),
         }
