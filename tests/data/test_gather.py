@@ -167,6 +167,7 @@ def test_masks_are_checked_and_a_changed_one_changes_the_key(folder, gather):
 def test_no_input_lies_where_drawn_pictures_land(folder, gather, tmp_path, name):
     save(folder / "a.png")
     where, prior = f"{tmp_path}/out/{name}", {"with_prior_preservation": True, "class_prompt": "dog"}
+    drawing = {"validation_prompt": ["a dog"], "export_prompt": ["a dog"]}
     for kind, chosen in [
         ("photo", {"instance_data_dir": where}),
         ("reference", {"reference_data_dir": [where]}),
@@ -174,8 +175,9 @@ def test_no_input_lies_where_drawn_pictures_land(folder, gather, tmp_path, name)
         ("class", prior | {"reg_data_dir": where}),
     ]:
         with pytest.raises(BadInput, match=f"The {kind} folder .* is where the run puts"):
-            gather(**chosen)
-    assert gather(**prior, class_data_dir=f"{tmp_path}/out/pictures/class")
+            gather(**chosen, **drawing)
+    assert gather(**prior, **drawing, class_data_dir=f"{tmp_path}/out/pictures/class")
+    assert gather(**prior, class_data_dir=where)
 
 
 @pytest.mark.parametrize("escape", [r"\u0000", r"\u001b[31m"])

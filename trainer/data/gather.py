@@ -47,7 +47,8 @@ def gather_subjects(settings: Settings, cache_dir: Path, multiple: int = 1) -> t
 
 def _require_apart_from_drawn_pictures(settings: Settings) -> None:
     subjects, output = settings.each_subject(), place(settings.output_dir)
-    samples, pictures = place(f"{output}/samples"), place(f"{output}/pictures")
+    drawn_in = [re.escape(place(f"{output}/samples")) + r"(/step-\d+)?"] if settings.validation_prompt else []
+    drawn_in += [re.escape(place(f"{output}/pictures"))] if settings.export_prompt else []
     classes = [settings.reg_data_dir, *(given.class_data_dir for given in subjects)]
     folders = {
         "photo": [given.instance_data_dir for given in subjects],
@@ -56,11 +57,11 @@ def _require_apart_from_drawn_pictures(settings: Settings) -> None:
     }
     for kind, locations in folders.items():
         for where in map(place, locations):
-            if where == output:
+            if where == output and (drawn_in or kind == "photo"):
                 raise BadInput(
                     f"--output_dir is the {kind} folder, where previews would pass for photos. Choose another."
                 )
-            if where == pictures or re.fullmatch(rf"{re.escape(samples)}(/step-\d+)?", where):
+            if any(re.fullmatch(pattern, where) for pattern in drawn_in):
                 raise BadInput(
                     f"The {kind} folder {where} is where the run puts the pictures that it draws, which would pass "
                     "for photos. Move the folder, or choose another --output_dir."
