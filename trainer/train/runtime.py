@@ -39,7 +39,7 @@ class Runtime:
         """Free what the last run left, except frozen weights that this one would load just as they are."""
         model, layout = job.model, job.layout
         files = [version_of(model, name) for name in (model.denoiser, *job.trained_text_encoders)]
-        precision = job.settings.mixed_precision, layout.fp8_frozen, layout.fp8_matmul
+        precision = job.settings.mixed_precision, layout.frozen_codec, layout.fp8_matmul
         base = (*files, *precision, job.settings.method, layout.zero_stage == 3)
         if base != self._base:
             self._base, self._resident = base, {}
