@@ -63,7 +63,7 @@ def test_files_in_ram_that_leave_the_workers_too_little_are_reported_at_the_star
     if setting == "work_dir":  # where checkpoints wait for a bucket, which is not asked here
         values["output_dir"] = "s3://bucket/run"
         monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
-        monkeypatch.setattr(sys.modules[prepare.__module__], "continuing", lambda settings: settings)
+        monkeypatch.setattr(sys.modules[prepare.__module__], "continuing", lambda settings: (settings, None))
     values[setting] = str(ram / "folder")
     [warning] = warnings(2 * HOST_RUNTIME - 1)
     assert notice in warning
