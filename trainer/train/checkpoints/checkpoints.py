@@ -66,7 +66,7 @@ class Checkpoints:
             "world_size": world.size,
             "identity": identity_of(job) if world.is_leader else {},
             "photos": photos_digest(job),
-            "triggers": [trigger_phrase(subject, job.settings) for subject in job.subjects],
+            "triggers": tuple(trigger_phrase(subject, job.settings) for subject in job.subjects),
             "inputs": input_digests(job) if world.is_leader else {},
             "settings": job.settings.model_dump(mode="json"),
         }
