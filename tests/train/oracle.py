@@ -70,7 +70,12 @@ def with_weights(job, trained):
     for component in (job.model.denoiser, *job.trained_text_encoders):
         network = getattr(pipeline, component)
         if settings.method == "lora":
-            layers = settings.adapted_layers(is_denoiser=component == job.model.denoiser)
+            endings = settings.adapted_layers(is_denoiser=component == job.model.denoiser)
+            layers = [  # in full, since FLUX.2's `attn.to_out` is a layer in some blocks and a list in others
+                path
+                for path, module in network.named_modules()
+                if f".{path}".endswith(tuple(f".{ending}" for ending in endings)) and hasattr(module, "weight")
+            ]
             config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.lora_alpha, target_modules=layers)
             peft.inject_adapter_in_model(config, network)
         for name, parameter in network.named_parameters():
