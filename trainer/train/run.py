@@ -19,6 +19,7 @@ from ..job import Job
 from ..models.pushing import push
 from ..plan.summary import headline
 from ..report.reporter import Reporter
+from ..report.usage import trigger_phrases
 from ..state.output import Output
 from ..state.pulse import pulsing
 from . import export
@@ -138,7 +139,6 @@ def _export(job: Job, world: World, engine: Engine, output: Output) -> list[str]
             gather(name)
         return []
     log.info("Exporting to %s", job.settings.output_dir)
-    triggers = [data.trigger_phrase(subject, job.settings) for subject in job.subjects]
-    exported = export.write(job.settings, job.model, shapes, gather, output.folder, triggers)
+    exported = export.write(job.settings, job.model, shapes, gather, output.folder, trigger_phrases(job))
     output.publish(*exported)
     return exported

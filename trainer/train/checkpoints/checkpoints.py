@@ -19,10 +19,10 @@ from ...base.memory import free_memory
 from ...base.storage import open_with_retries
 from ...base.storage.retry import GaveUp, RetryPolicy
 from ...base.storage.scratch import human_size
-from ...data import trigger_phrase
 from ...engine.state import EMA, WEIGHT, Shard, Stateful
 from ...engine.world import World
 from ...job import Job
+from ...report.usage import trigger_phrases
 from ...state.catalog import FOLDER, Saved, folder_of
 from ...state.identity import identity_of, photos_digest
 from ...state.inputs import input_digests
@@ -66,7 +66,7 @@ class Checkpoints:
             "world_size": world.size,
             "identity": identity_of(job) if world.is_leader else {},
             "photos": photos_digest(job),
-            "triggers": tuple(trigger_phrase(subject, job.settings) for subject in job.subjects),
+            "triggers": tuple(trigger_phrases(job)),
             "inputs": input_digests(job) if world.is_leader else {},
             "settings": job.settings.model_dump(mode="json"),
         }
