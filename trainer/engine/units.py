@@ -60,7 +60,7 @@ class Unit(nn.Module):
         self.regathered = False
         """Whether ZeRO-3 frees the flat tensors after the forward pass and gathers them anew for the backward pass."""
         self.plain_forward: Callable[..., Any] = block.forward
-        self.training_forward = self.plain_forward
+        self.training_forward = self.inference_forward = self.plain_forward
 
         self.packs: dict[str, Pack] = {}
         self._refs: dict[str, list[ParameterRef]] = {}
@@ -86,7 +86,7 @@ class Unit(nn.Module):
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
-            return self._run(self.plain_forward, args, kwargs)
+            return self._run(self.inference_forward, args, kwargs)
         if self.recompute:
             options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": self.draws_random_numbers}
             return checkpoint(self._run, self.training_forward, args, kwargs, **options)
