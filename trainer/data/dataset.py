@@ -80,7 +80,10 @@ class Dataset:
             for photo in subject.photos * times[index]
         ]
         self._per_epoch = Counter(entry.subject for entry in self._entries)
-        self.sizes = sorted({entry.size for entry in self._entries})
+        self._has_shapes = len({entry.size for entry in self._entries}) > 1
+        self._buckets = [buckets(settings, multiple, side) for side in reversed(settings.resolutions)]
+        photos = [photo for subject in subjects for photo in subject.photos]
+        self.sizes = sorted({nearest(photo, sizes) for sizes in self._buckets for photo in photos})
         self._epoch = lru_cache(maxsize=4)(self._arrange_epoch)
         self._class_order = lru_cache(maxsize=4 * len(subjects))(self._arrange_class)
 
@@ -90,14 +93,26 @@ class Dataset:
 
     def batch(self, first: int, count: int) -> list[tuple[Example, ...]]:
         """Samples [first, first + count), all of one size: each a photo, and under prior preservation a class image."""
+        start, resolution = self._schedule(first, count)
         drawn = []
-        for index in range(first, first + count):
+        for index in range(start, start + count):
             epoch, place = divmod(index, len(self))
-            head = (first - epoch * len(self)) % count  # the epoch's samples that come before a batch begins
+            head = (start - epoch * len(self)) % count  # the epoch's samples that come before a batch begins
             drawn.append(self._epoch(epoch, head, count)[place])
         # Where shapes had to be mixed, a random member decides, and so each shape prevails as often as it occurs.
-        size = drawn[self._draw("size", first) % count][0].size
+        size = nearest(drawn[self._draw("size", first) % count][0].photo, self._buckets[resolution])
         return [self._sample(index, entry, turn, size) for index, (entry, turn) in enumerate(drawn, first)]
+
+    def _schedule(self, first: int, count: int) -> tuple[int, int]:
+        """Where in the order of photos a batch begins, and at which resolution it shows them.
+
+        An epoch's worth of batches is gone through once for each resolution. The resolutions take turns from one batch
+        to the next, and move on by one each time through, so that every batch meets every one.
+        """
+        batches, resolutions = math.ceil(len(self) / count), len(self._buckets)
+        lap, offset = divmod(first, batches * count)
+        stretch, repeat = divmod(lap, resolutions)
+        return stretch * batches * count + offset, (offset // count + repeat) % resolutions
 
     def _sample(self, index: int, entry: _Entry, turn: int, size: Size) -> tuple[Example, ...]:
         subject = self._subjects[entry.subject]
@@ -124,7 +139,7 @@ class Dataset:
     def _arrange_epoch(self, epoch: int, head: int, count: int) -> list[tuple[_Entry, int]]:
         """The epoch's photos in order, each with how many samples its subject has had before it."""
         entries = [self._entries[index] for index in self._shuffled(range(len(self)), "order", epoch)]
-        if len(self.sizes) > 1:
+        if self._has_shapes:
             entries = self._by_shape(entries, epoch, head, count)
         turns = Counter({index: epoch * samples for index, samples in self._per_epoch.items()})
         arranged = []

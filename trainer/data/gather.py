@@ -26,6 +26,10 @@ log = logging.getLogger(__name__)
 
 def gather_subjects(settings: Settings, cache_dir: Path, multiple: int = 1) -> tuple[Subject, ...]:
     """`multiple` is what the model rounds the sides of buckets to."""
+    for side in settings.smaller_resolutions:
+        if side % multiple:
+            fitting = max(1, round(side / multiple)) * multiple
+            raise BadInput(f"This model needs each --resolution to divide by {multiple}. Try {fitting}, not {side}.")
     _require_apart_from_drawn_pictures(settings)
     check_classes(settings.each_subject(), settings)
     survey = Survey(settings, photo_cache(settings, cache_dir))

@@ -18,16 +18,18 @@ ASPECT_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
 _MASK_READING = 3  # raise it when `open_mask` changes, since masks are cached with the latents
 
 
-def buckets(settings: Settings, multiple: int) -> list[Size]:
-    """The sizes that photos may be cut to."""
-    side = settings.resolution
+def buckets(settings: Settings, multiple: int, side: int | None = None) -> list[Size]:
+    """The sizes that photos may be cut to at one of the run's resolutions: by default, at the largest."""
+    side = side or settings.resolution
     if not settings.use_aspect_ratio_buckets and not settings.aspect_ratio_buckets:
         return [(side, side)]
 
     def snap(length: float) -> int:
         return max(1, round(length / multiple)) * multiple
 
-    sizes = settings.listed_buckets() or [(side * ratio**0.5, side / ratio**0.5) for ratio in ASPECT_RATIOS]
+    scale = side / settings.resolution
+    listed = [(width * scale, height * scale) for width, height in settings.listed_buckets()]
+    sizes = listed or [(side * ratio**0.5, side / ratio**0.5) for ratio in ASPECT_RATIOS]
     return sorted({(snap(width), snap(height)) for width, height in sizes})
 
 

@@ -92,7 +92,10 @@ class DataSettings(Group):
     repeats: PositiveInt = 1
     """How many passes over the photos count as one epoch."""
     resolution: PositiveInt = 512
-    """The side of the training pictures in pixels (default: the model's own)."""
+    """The side of the training pictures in pixels (default: the model's own). With several, as in 512,768,1024, each
+    photo is trained at each, and pictures are drawn at the largest."""
+    smaller_resolutions: tuple[PositiveInt, ...] = ()
+    """Further sides to train at. --resolution 512,768,1024 is short for --resolution 1024 with 512 and 768 here."""
     use_aspect_ratio_buckets: bool = False
     """Keep each photo's shape, at about the area of --resolution squared, instead of cropping it to a square."""
     aspect_ratio_buckets: str | None = None
@@ -129,6 +132,30 @@ class DataSettings(Group):
         implied = isinstance(values, dict) and values.get("reg_data_dir")
         return {"with_prior_preservation": True} | values if implied else values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _resolution_is_the_largest(cls, values: Any) -> Any:
+        given = values.get("resolution") if isinstance(values, dict) else None
+        text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+        if not re.fullmatch(r"[1-9]\d+([, ]+[1-9]\d+)*", text):  # 1,024 and 1,280 are no lists
+            return values
+        *smaller, largest = sorted(set(map(int, re.findall(r"\d+", text))))
+        if smaller and values.get("smaller_resolutions"):
+            raise ValueError("--resolution lists several sizes, and so does --smaller_resolutions. Keep one list")
+        return values | {"resolution": largest} | ({"smaller_resolutions": smaller} if smaller else {})
+
+    @field_validator("smaller_resolutions")
+    @classmethod
+    def _sides_are_in_order(cls, sides: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted(set(sides)))
+
+    @model_validator(mode="after")
+    def _other_sides_are_smaller(self) -> Self:
+        largest = self.resolution if "resolution" in self.model_fields_set else 0
+        if any(side >= largest for side in self.smaller_resolutions):
+            raise ValueError("--smaller_resolutions needs a --resolution that is larger than each of them")
+        return self
+
     @model_validator(mode="after")
     def _subjects_are_complete(self) -> Self:
         sources = [f"--{name}" for name in SOURCES if getattr(self, name)]
@@ -156,6 +183,11 @@ class DataSettings(Group):
         shared["instance_data_dir"] = self.instance_data_dir or self.dataset_name or self.train_data_dir
         entries = [subject.model_dump(exclude_none=True) for subject in self.subjects] or [{}]
         return [SubjectSettings(**shared | entry) for entry in entries]
+
+    @property
+    def resolutions(self) -> tuple[int, ...]:
+        """Every side that the run trains at, in rising order."""
+        return *self.smaller_resolutions, self.resolution
 
     def listed_buckets(self) -> list[tuple[int, int]]:
         """The widths and heights in `aspect_ratio_buckets`."""
