@@ -32,11 +32,12 @@ class _Entry:
 
 
 def prompts(subjects: Sequence[Subject], settings: Settings) -> list[str]:
-    """Every prompt that training can show, once."""
+    """Every prompt that a photo or class image can be shown with, once."""
     shown = [text for each in subjects for photo in each.photos for text in _texts(photo, each.prompt, settings)]
     shown += [subject.class_prompt for subject in subjects if subject.class_prompt]
     captions = dict.fromkeys(photo.caption for each in subjects for photo in each.class_photos if photo.caption)
     shown += [text for caption in captions for text in orders(caption, settings)]
+    shown += [photo.caption for subject in subjects for photo in subject.held_out if photo.caption]
     return list(dict.fromkeys([*shown, ""] if settings.caption_dropout else shown))
 
 
@@ -84,6 +85,7 @@ class Dataset:
         self._buckets = [buckets(settings, multiple, side) for side in reversed(settings.resolutions)]
         photos = [photo for subject in subjects for photo in subject.photos]
         self.sizes = sorted({nearest(photo, sizes) for sizes in self._buckets for photo in photos})
+        self.held_out = [self._plain(photo) for subject in subjects for photo in subject.held_out]
         self._epoch = lru_cache(maxsize=4)(self._arrange_epoch)
         self._class_order = lru_cache(maxsize=4 * len(subjects))(self._arrange_class)
 
@@ -125,6 +127,11 @@ class Dataset:
         photo = subject.class_photos[self._class_order(entry.subject, lap)[place]]
         prompt = self._prompt(photo, subject.class_prompt or "", "class", index)
         return instance, Example(self._view(photo, size, "class", index), prompt, subject.weight)
+
+    def _plain(self, photo: Photo) -> Example:
+        """Its middle at the largest resolution, with nothing left to chance."""
+        view = View.at(0.5, photo, nearest(photo, self._buckets[0]), False, self._settings.image_interpolation_mode)
+        return Example(view, photo.caption or "", 1.0)
 
     def _prompt(self, photo: Photo, fallback: str, role: str, index: int) -> str:
         texts = _texts(photo, fallback, self._settings)

@@ -16,8 +16,8 @@ from .forgetting import photo_cache
 from .kohya import numbered_folders, warn_of_numbered_folders
 from .masks import find_masks
 from .references import with_references
-from .subjects import Subject
-from .summary import count, some, summarise
+from .subjects import Photo, Subject
+from .summary import count, some, summarise, warn_of_skipped
 from .survey import Survey, place
 from .wording import with_trigger
 
@@ -37,6 +37,8 @@ def gather_subjects(settings: Settings, cache_dir: Path, multiple: int = 1) -> t
         sources = _sources(survey)
         found = [_subject(given, listing, survey, multiple) for given, listing in sources]
         classes = _classes([given for given, _ in sources], survey)
+        held_out = _held_out([given for given, _ in sources], found, survey, multiple)
+        found[0] = found[0].model_copy(update={"held_out": held_out})
         survey.require_no_problems()
     except BadInput as error:
         raise BadInput(survey.named(str(error))) from None
@@ -56,6 +58,7 @@ def _require_apart_from_drawn_pictures(settings: Settings) -> None:
     classes = [settings.reg_data_dir, *(given.class_data_dir for given in subjects)]
     folders = {
         "photo": [given.instance_data_dir for given in subjects],
+        "held-out": [settings.validation_data_dir] if settings.validation_data_dir else [],
         "reference": settings.reference_data_dir,
         "class": list(filter(None, classes)) if settings.with_prior_preservation else [],
     }
@@ -128,6 +131,27 @@ def _subject(given: SubjectSettings, listing: Listing, survey: Survey, multiple:
         weight=given.weight,
         repeats=given.repeats,
     )
+
+
+def _held_out(given: list[SubjectSettings], trained: list[Subject], survey: Survey, multiple: int) -> tuple[Photo, ...]:
+    """Read as the training photos are, with captions, masks and references."""
+    settings = survey.settings
+    if not (location := settings.validation_data_dir):
+        return ()
+    prompts = {each.instance_prompt for each in given}
+    prompt = prompts.pop() if len(prompts) == 1 else settings.instance_prompt
+    listing = survey.listing(survey.open(location, "--validation_data_dir"))
+    own = SubjectSettings(instance_data_dir=location, instance_prompt=prompt, mask_data_dir=settings.mask_data_dir)
+    held = _subject(own, listing, survey, multiple)
+    seen = {photo.digest for subject in trained for photo in subject.photos}
+    if copies := [photo.path for photo in held.photos if photo.digest in seen]:
+        survey.problems.append(
+            f"--validation_data_dir {location} has {count(len(copies), 'photo')} that the run also trains on: "
+            f"{some(copies, listing.root)}. Keep each in one folder only."
+        )
+    log.info("Held out: %s in %s.", count(len(held.photos), "photo"), location)
+    warn_of_skipped(listing)
+    return tuple(photo.model_copy(update={"caption": photo.caption or held.prompt}) for photo in held.photos)
 
 
 def _classes(subjects: list[SubjectSettings], survey: Survey) -> list[dict[str, Any]]:

@@ -39,3 +39,5 @@ class Subject(BaseModel):
     """Where missing class images are to be put, as the user gave it. None if none are ever generated."""
     class_photos: tuple[Photo, ...] = ()
     """Those that exist already, up to the number wanted."""
+    held_out: tuple[Photo, ...] = ()
+    """Never trained on, and each with its prompt as its caption. The first subject has those of the whole run."""

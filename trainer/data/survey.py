@@ -41,6 +41,7 @@ class Survey:
             settings.work_dir,
             str(cache_dir),
             settings.reg_data_dir,
+            settings.validation_data_dir,
             *settings.reference_data_dir,
         ]
         for subject in settings.each_subject():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -25,13 +26,14 @@ from .standing import Standing, read_previews
 MARK = b'<meta name="generator" content="dreamfleet batch">'
 MOST_PROMPTS, MOST_SEEDS = 4, 2
 READERS = 8
-SCORES = ("subject_fidelity", "prompt_fidelity", "variety", "fixed_noise_loss")
+SCORES = ("subject_fidelity", "prompt_fidelity", "variety", "fixed_noise_loss", "held_out_loss")
 UNTELLING = {"output_dir", "work_dir", "hub_model_id", *ClusterSettings.model_fields}
 
 
 class Row(NamedTuple):
     standing: Standing
     settings: dict[str, Any]
+    scores: dict[str, float]
     pictures: dict[str, list[str]]
     """For each prompt, data: URLs."""
 
@@ -50,29 +52,35 @@ def write_comparison(file: Path, name: str, runs: Sequence[Standing]) -> None:
         name=name,
         rows=rows,
         differing=[name for name in names if any(each.get(name) != begun[0].get(name) for each in begun)],
-        scores=[name for name in SCORES if any(name in run["scores"] for run in runs)],
+        scores=[name for name in SCORES if any(name in row.scores for row in rows)],
     )
     replace_file(file, page.encode(errors="replace"))
 
 
 def _row(run: Standing) -> Row:
     if run["max_train_steps"] is None:  # there is no record
-        return Row(run, {}, {})
+        return Row(run, {}, {}, {})
     store = open_one_of_many(run["output_dir"])
     record, pictures = read_record(store), defaultdict(list)
-    for prompt, files in list(_files(store, run).items())[:MOST_PROMPTS]:
+    previewed = _previewed(store, run)
+    by_prompt, scores = (previewed, {}) if previewed else _exported(store)
+    for prompt, files in list(by_prompt.items())[:MOST_PROMPTS]:
         for key in filter(is_contained, files[:MOST_SEEDS]):
             with suppress(OSError), Image.open(BytesIO(store.read(key))) as image:  # it may have been removed
                 pictures[prompt].append(f"data:image/webp;base64,{b64encode(thumbnail(image)).decode()}")
-    return Row(run, record.settings if record else {}, dict(pictures))
+    return Row(run, record.settings if record else {}, scores | run["scores"], dict(pictures))
 
 
-def _files(store: Store, run: Standing) -> dict[str, list[str]]:
-    """Those that were scored, or else those drawn after the export. By seed, so that the runs' pictures line up."""
+def _previewed(store: Store, run: Standing) -> dict[str, list[str]]:
     previews = {preview.step: preview for preview in read_previews(store) if preview.step <= run["step"]}
-    if previews:
-        return previews.get(run["recommended_step"], previews[max(previews)]).pictures
-    files = defaultdict(list)
+    return previews.get(run["recommended_step"], previews[max(previews)]).pictures if previews else {}
+
+
+def _exported(store: Store) -> tuple[dict[str, list[str]], dict[str, float]]:
+    """The files drawn after the export, by seed so that the runs' pictures line up, and their mean scores."""
+    files, scores = defaultdict(list), defaultdict(list)
     for picture in sorted(read_ranking(store), key=lambda picture: (picture.prompt, picture.seed)):
         files[picture.prompt].append(picture.file)
-    return files
+        for name, score in picture.scores.items():
+            scores[name].append(score)
+    return files, {name: fmean(values) for name, values in scores.items()}

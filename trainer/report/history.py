@@ -31,6 +31,8 @@ class History:
         self._verdict = judge(self.previews)
         self.step = start_step
         self.state = "running"
+        self.held_out: str | None = None
+        """What this attempt's previews are marked with: see `Preview`."""
 
         # Random, so that a new job in the place of a deleted one does not continue its W&B run.
         self.run_id: str = self.attempts.rows[0]["run_id"] if self.attempts.rows else secrets.token_hex(8)
@@ -62,8 +64,10 @@ class History:
                 with disk_errors(self.output.folder / name):
                     image.save(self.output.folder / name, compress_level=1)
                 self.output.publish(name, _thumbnail_of(name))
-        self.previews.append(Preview(step=step, pictures=files, scores=scores))
-        self._previews.append(self.previews[-1].model_dump())
+        if "held_out_loss" in scores:
+            self.metrics.amend(step, held_out_loss=scores["held_out_loss"])
+        self.previews.append(Preview(step=step, pictures=files, scores=scores, held_out=self.held_out))
+        self._previews.append(self.previews[-1].model_dump(exclude_none=True))
         self._verdict = judge(self.previews)
 
     def find_thumbnail(self, name: str) -> Path | None:

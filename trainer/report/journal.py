@@ -17,8 +17,7 @@ class Journal:
         self._path = path
         with disk_errors(path):
             self.rows = [row for row in read_rows(path) if row["step"] <= last_step]
-            replace_file(path, "".join(map(_line, self.rows)).encode())
-            self._file = path.open("a", encoding="utf-8")
+            self._rewrite()
 
     def append(self, row: Row) -> None:
         row = _finite(row)
@@ -26,6 +25,18 @@ class Journal:
         with disk_errors(self._path):
             self._file.write(_line(row))
             self._file.flush()
+
+    def amend(self, step: int, **values: float) -> None:
+        """Add to the last row, if it is that step's. The file is replaced whole, so that a kill cannot cost the row."""
+        if self.rows and self.rows[-1]["step"] == step:
+            self.rows[-1] |= _finite(values)
+            self.close()
+            with disk_errors(self._path):
+                self._rewrite()
+
+    def _rewrite(self) -> None:
+        replace_file(self._path, "".join(map(_line, self.rows)).encode())
+        self._file = self._path.open("a", encoding="utf-8")
 
     def close(self) -> None:
         with suppress(OSError):  # all that is left to write is a row whose failure `append` has raised

@@ -14,7 +14,7 @@ from ..data import Photo, open_photo
 from . import usage
 from .charts import Chart, Series, chart
 from .history import History, thumbnail
-from .verdict import RULE, Preview
+from .verdict import HELD_OUT_RULE, RULE, Preview
 
 MOST_PHOTOS, MOST_STEPS, MOST_SEEDS = 12, 12, 4  # keep the page to a few megabytes
 
@@ -24,6 +24,7 @@ SCORES = {
     "variety": ("Variety", "How much one prompt's pictures differ."),
     "class_drift": ("Class drift", "Likeness of the plain class to the photos. It should stay level."),
     "fixed_noise_loss": ("Loss at fixed noise", "The same photos and noise each time, so steps compare."),
+    "held_out_loss": ("Held-out loss", "On photos that are not trained on. Overfitting raises it."),
 }
 REACH = {"subject_fidelity": 0.2, "prompt_fidelity": 0.08, "variety": 0.2, "class_drift": 0.3}
 CURVES = (  # title, note, noisy, {line: column of metrics.jsonl}
@@ -54,7 +55,7 @@ class Page:
             job=job,
             settings=job.settings,
             verdict=verdict,
-            rule=RULE,
+            rule=HELD_OUT_RULE if history.previews and history.previews[-1].held_out else RULE,
             version=__version__,
             now=datetime.now(UTC),
             name=usage.run_name(job),

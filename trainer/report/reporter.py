@@ -41,7 +41,10 @@ class Reporter:
         preview, verdict = history.previews[-1], history.verdict
         for tracker in self._trackers:
             tracker.preview(preview, history.best_once_saved(step))
-        shown = (f"{name.replace('_', ' ')} {score:.3f}" for name, score in preview.scores.items())
+        shown = (
+            f"{name.replace('_', ' ')} {score:.{4 if name.endswith('loss') else 3}f}"
+            for name, score in preview.scores.items()
+        )
         log.info("Preview at step %d: %s", step, ", ".join(shown))
         if verdict.overfitted and not before.overfitted:
             log.warning("Step %d looks overfitted: %s.", step, " and ".join(verdict.overfitted[step]))

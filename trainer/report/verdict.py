@@ -16,6 +16,10 @@ RULE = (
     f"{LEAST_PROMPT_FIDELITY:.0%} of the first preview's prompt fidelity and "
     f"{LEAST_VARIETY:.0%} of the photos' own variety. If none does, it is the earliest."
 )
+HELD_OUT_RULE = (
+    "The recommended step has the lowest loss on the held-out photos, among those with a checkpoint whose previews do "
+    "not look overfitted. If all do, it is the earliest."
+)
 
 
 class Preview(BaseModel):
@@ -27,6 +31,8 @@ class Preview(BaseModel):
     pictures: dict[str, list[str]]
     """For each prompt, its files within the output."""
     scores: dict[str, float]
+    held_out: str | None = None
+    """A digest of what `held_out_loss` was measured on."""
 
     @field_validator("scores", mode="before")
     @classmethod
@@ -56,9 +62,11 @@ def judge(previews: Sequence[Preview]) -> Verdict:
     first = {name: score for each in reversed(comparable) for name, score in each.scores.items()}
     trained = [each for each in comparable if each.step > 0]
     overfitted = {each.step: signs for each in trained if (signs := _signs_of_overfitting(each.scores, first))}
-    scored = [each for each in trained if "subject_fidelity" in each.scores]
+    held_out = previews[-1].held_out if previews else None
+    deciding = "held_out_loss" if held_out else "subject_fidelity"
+    scored = [each for each in trained if deciding in each.scores and held_out in (None, each.held_out)]
     sound = [each for each in scored if each.step not in overfitted]
-    sound.sort(key=lambda each: each.scores["subject_fidelity"], reverse=True)
+    sound.sort(key=lambda each: each.scores[deciding], reverse=not held_out)
     ranking = list(dict.fromkeys(each.step for each in sound + scored[:1]))
     drifted = [each.step for each in trained if _has_drifted(each.scores, first)]
     return Verdict(ranking, overfitted, drifted)

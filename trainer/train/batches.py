@@ -1,7 +1,8 @@
 """From a position in the run to this rank's tensors. Nothing here depends on what was drawn before."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,14 @@ Sample = tuple[Example, ...]
 class Batches:
     def __init__(self, job: Job, family: Family, runtime: Runtime, dataset: Dataset, prompts: Prompts) -> None:
         self._job, self._family, self._runtime, self._dataset, self._prompts = job, family, runtime, dataset, prompts
+        self.held_out = dataset.held_out
         folder = photo_cache(job.settings, job.cache_dir) / "latents"
         self._latents = Cache(folder, version_of(job.model, "vae"), family.vae_dtype)
 
     def encode(self, positions: Iterable[int]) -> None:
-        """Cache the latents of every crop that the updates at these positions will see, and no others. Collective."""
+        """Cache the latents of every crop that the updates at these positions see, and the held-out. Collective."""
         samples = (sample for first in positions for sample in self._dataset.batch(first, self._job.global_batch_size))
-        self._encode(samples)
+        self._encode(chain(samples, [tuple(self.held_out)]))
 
     def at(self, first: int) -> list[MicroBatch]:
         """This rank's part of the update that begins with the run's sample number `first`."""
@@ -62,6 +64,18 @@ class Batches:
             probes[-1]["weight"] *= index < count
         return probes
 
+    def held_out_probes(self, draws: int) -> Iterator[Tensors]:
+        """The same for the held-out photos, each noised `draws` times. The run's seed has no say, so runs compare."""
+        samples = [(example, draw) for example in self.held_out for draw in range(draws)]
+        world = self._runtime.world
+        halves = 2 if self._job.settings.with_prior_preservation else 1  # the loss expects class images to follow
+        for turn in range(0, len(samples), world.size):
+            index = turn + world.rank
+            example, draw = samples[index % len(samples)]
+            probe = self._stack([(example, derive_seed(0, "held out", example.view.photo.digest, draw))] * halves)
+            probe["weight"] *= index < len(samples)
+            yield probe
+
     def _encode(self, samples: Iterable[Sample]) -> None:
         views = {example.view.key: example.view for sample in samples for example in sample}
         if missing := self._latents.missing(dict(sorted(views.items())), self._runtime):  # a photo's crops together
@@ -72,13 +86,17 @@ class Batches:
 
     def _collate(self, samples: Sequence[Sample], purpose: str, first: int) -> Tensors:
         """All the photos, then all the class images."""
-        examples, rows = [], []
-        for role, column in enumerate(zip(*samples, strict=True)):
-            for index, example in enumerate(column, first):
-                examples.append(example)
-                rows.append(self._noised(example, derive_seed(self._job.settings.seed, purpose, index, role)))
+        seeded = [
+            (example, derive_seed(self._job.settings.seed, purpose, index, role))
+            for role, column in enumerate(zip(*samples, strict=True))
+            for index, example in enumerate(column, first)
+        ]
+        return self._stack(seeded)
+
+    def _stack(self, seeded: Sequence[tuple[Example, int]]) -> Tensors:
+        rows = [self._noised(example, seed) for example, seed in seeded]
         batch = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
-        batch |= self._prompts([example.prompt for example in examples])
+        batch |= self._prompts([example.prompt for example, _ in seeded])
         device = self._runtime.world.device
         if device.type == "cuda":  # only from pinned memory does a copy leave the host free to go on
             return {key: tensor.pin_memory().to(device, non_blocking=True) for key, tensor in batch.items()}

@@ -1,4 +1,4 @@
-"""Previews: all ranks make the pictures, and rank 0 scores and reports them."""
+"""Previews: all ranks make the pictures and measure the losses, and rank 0 scores and reports them."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from ..job import Job
 from ..report.reporter import Reporter
 from ..report.scoring.scorer import Scorer
 from .checkpoints import Checkpoints
+from .held_out import HeldOut
 from .sampling import Sampler
 
 
@@ -36,29 +37,33 @@ class Previews:
         world: World,
         sampler: Sampler,
         fixed_noise_loss: Callable[[], float],
+        held_out: HeldOut,
         reporter: Reporter | None,
         checkpoints: Checkpoints,
     ) -> None:
         self.job, self.world, self.sampler, self.fixed_noise_loss = job, world, sampler, fixed_noise_loss
-        self.reporter, self.checkpoints = reporter, checkpoints
+        self.held_out, self.reporter, self.checkpoints = held_out, reporter, checkpoints
         self.prompts, self.interval = preview_prompts(job), preview_interval(job)
+        if reporter:
+            reporter.history.held_out = held_out.digest
         # Now, while a download keeps no unsaved step waiting.
         self._scorer = Scorer.load(job.settings, job.subjects, job.cache_dir) if reporter and self.prompts else None
         self._agree()
 
     def due(self, step: int) -> bool:
         scheduled = step % self.interval == 0 or step == self.job.settings.max_train_steps
-        return bool(self.prompts) and scheduled and step > self._latest
+        return bool(self.prompts or self.held_out.digest) and scheduled and step > self._latest
 
     def make(self, step: int) -> None:
         settings = self.job.settings
         # The same seeds at every step, so that only the training changes from one preview to the next.
         seeds = [derive_seed(settings.seed, "preview", index) for index in range(settings.num_validation_images)]
-        made = iter(self.sampler.generate([(prompt, seed) for prompt in self.prompts for seed in seeds]))
+        requests = [(prompt, seed) for prompt in self.prompts for seed in seeds]
+        made = iter(self.sampler.generate(requests) if requests else ())
         pictures = {prompt: [next(made) for _ in seeds] for prompt in self.prompts}
-        loss = self.fixed_noise_loss()
-        if self.reporter and self._scorer:
-            self.reporter.preview(step, pictures, self._scorer.score(pictures) | {"fixed_noise_loss": loss})
+        losses = {"fixed_noise_loss": self.fixed_noise_loss()} | self.held_out.scores()
+        if self.reporter:
+            self.reporter.preview(step, pictures, (self._scorer.score(pictures) if self._scorer else {}) | losses)
         self._agree()
 
     def wants_checkpoint(self, step: int) -> bool:

@@ -26,6 +26,7 @@ from . import export
 from .batches import Batches
 from .checkpoints import Checkpoints
 from .class_images import with_class_images
+from .held_out import HeldOut
 from .loop import Loop
 from .lora import StartingWeights
 from .memory import gpu_budget
@@ -94,7 +95,8 @@ def _run(job: Job, runtime: Runtime, output: Output) -> None:
 
     with _reporting(job, world, output, position.step) as reporter:
         fixed_noise_loss = partial(_fixed_noise_loss, networks, batches, world)
-        previews = Previews(job, world, sampler, fixed_noise_loss, reporter, checkpoints)
+        held_out = HeldOut(job, networks, batches, world)
+        previews = Previews(job, world, sampler, fixed_noise_loss, held_out, reporter, checkpoints)
         Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position).run()
         exported = _export(job, world, engine, output)
         if settings.export_prompt:

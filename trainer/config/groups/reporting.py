@@ -13,6 +13,9 @@ class ReportingSettings(Group):
     validation_image: tuple[str, ...] = ()
     """The picture that an edit's previews start from, here or at an s3:// URL: one for each --reference_data_dir
     (default: the first photo's references)."""
+    validation_data_dir: str | None = None
+    """A folder, zip or tar of further photos of the subject, here or at an s3:// URL, that are never trained on. Their
+    loss is measured as often as previews are made, with or without those, and decides the recommended step."""
     validation_steps: PositiveInt = 100
     """Preview every so many steps, and also before the first step and after the last."""
     validation_epochs: PositiveInt | None = None

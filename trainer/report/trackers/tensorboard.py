@@ -30,13 +30,9 @@ class TensorBoard:
         self._write(step, summary=Summary(value=_scalars("train", row)))
 
     def preview(self, preview: Preview, recommended: int | None) -> None:
-        rows = {text: [Image.open(self._folder / name) for name in names] for text, names in preview.pictures.items()}
-        sheet, encoded = contact_sheet(rows), BytesIO()
-        sheet.save(encoded, "JPEG", quality=88)
-        image = Summary.Image(width=sheet.width, height=sheet.height, encoded_image_string=encoded.getvalue())
         scores = preview.scores | ({"recommended_step": recommended} if recommended else {})
-        values = [*_scalars("scores", scores), Summary.Value(tag="previews", image=image)]
-        self._write(preview.step, summary=Summary(value=values))
+        sheets = [Summary.Value(tag="previews", image=self._sheet(preview))] if preview.pictures else []
+        self._write(preview.step, summary=Summary(value=[*_scalars("scores", scores), *sheets]))
 
     def export(self, files: list[str]) -> None:
         """TensorBoard has no notion of a result."""
@@ -47,6 +43,12 @@ class TensorBoard:
 
     def close(self, state: str) -> None:
         self._records.close()
+
+    def _sheet(self, preview: Preview) -> Any:
+        rows = {text: [Image.open(self._folder / name) for name in names] for text, names in preview.pictures.items()}
+        sheet, encoded = contact_sheet(rows), BytesIO()
+        sheet.save(encoded, "JPEG", quality=88)
+        return Summary.Image(width=sheet.width, height=sheet.height, encoded_image_string=encoded.getvalue())
 
     def _write(self, step: int, **content: Any) -> None:
         self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())

@@ -1,0 +1,38 @@
+"""The loss on photos that are never trained on. It turns upward when a run begins to learn its own by heart."""
+
+import hashlib
+import json
+import math
+
+import torch
+
+from ..config.groups.objective import ObjectiveSettings
+from ..engine.world import World
+from ..job import Job
+from .batches import Batches
+from .model import LOSSES, TrainingModel
+
+LEAST_SAMPLES = 32
+"""The loss depends far more on the noise level than on the weights, so a few photos are each noised several times."""
+
+
+class HeldOut:
+    def __init__(self, job: Job, networks: TrainingModel, batches: Batches, world: World) -> None:
+        self._networks, self._batches, self._world = networks, batches, world
+        shown = sorted((example.view.key, example.prompt) for example in batches.held_out)
+        objective = job.settings.model_dump(include=set(ObjectiveSettings.model_fields), exclude_defaults=True)
+        measured = json.dumps([shown, objective], sort_keys=True)
+        self.digest = hashlib.sha256(measured.encode()).hexdigest()[:16] if shown else None
+        """Of what is measured: losses compare only where it is the same. None if no photo is held out."""
+
+    @torch.no_grad()
+    def scores(self) -> dict[str, float]:
+        """Collective."""
+        if not (photos := len(self._batches.held_out)):
+            return {}
+        draws = math.ceil(LEAST_SAMPLES / photos)
+        self._networks.set_training(False)
+        probes = self._batches.held_out_probes(draws)
+        total = sum(self._networks.losses(probe)[LOSSES.index("instance_loss")].item() for probe in probes)
+        self._networks.set_training(True)
+        return {"held_out_loss": sum(self._world.gather(total)) / (photos * draws)}
