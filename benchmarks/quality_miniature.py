@@ -18,10 +18,11 @@ import torch
 from PIL import Image
 
 from trainer.base.console import setup_logging
+from trainer.commands.quality import table
+from trainer.commands.quality.dataset import Case, read_cases
 from trainer.report.sheet import contact_sheet
 
 from . import quality_world as world
-from .quality import Case, dreamfleet, read_cases, table
 
 PRETRAINING_STEPS, SAMPLING_STEPS, PICTURES = 1200, 12, 128
 SETTINGS = {
@@ -72,22 +73,25 @@ def judge(pipeline: diffusers.FluxPipeline, case: Case) -> tuple[dict[str, float
 def train(variant: str, seed: int, case: Case, results: Path, script: Path | None) -> Path:
     output = results / f"{variant.replace(' ', '-')}-{seed}"
     settings = SETTINGS | {"pretrained_model_name_or_path": results / "base", "output_dir": output, "seed": seed}
-    class_images = None if variant == WITHOUT_PRIOR else results / "class-images"
-    flags = [*case.flags(class_images), *(f"--{key}={value}" for key, value in settings.items())]
+    settings |= case.settings(results / "class-images")
+    flags = [f"--{key}={value}" for key, value in settings.items() if variant != WITHOUT_PRIOR or "class" not in key]
+    flags += ["--with_prior_preservation"] * (variant != WITHOUT_PRIOR)
     if script and variant == SCRIPT:
         if not (output / "model_index.json").exists():
             subprocess.run([sys.executable, script, *flags], stdout=sys.stderr, check=True)
     else:
-        dreamfleet("train", *flags, f"--num_inference_steps={SAMPLING_STEPS}", "--sample_batch_size=50")
+        flags += [f"--num_inference_steps={SAMPLING_STEPS}", "--sample_batch_size=50"]
+        if code := subprocess.run([sys.executable, "-m", "trainer", "train", *flags], stdout=sys.stderr).returncode:
+            raise SystemExit(code)
     return output
 
 
-def summary(runs: list[dict[str, float]]) -> dict[str, str]:
+def summary(runs: list[dict[str, float]]) -> list[str]:
     """The mean over seeds, and their standard deviation."""
-    cells = {}
+    cells = []
     for column, digits in COLUMNS.items():
         values = [run[column] for run in runs]
-        cells[column] = f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(runs) > 1 else "")
+        cells.append(f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(runs) > 1 else ""))
     return cells
 
 
@@ -118,7 +122,7 @@ def main() -> None:
         sheet[f"{name}: four new places, then four of the class"] = judged[0][1]
     contact_sheet(sheet).save(results / "contact-sheet.png")
     (results / "scores.json").write_text(json.dumps(scores, indent=2))
-    print(table({name: summary(runs) for name, runs in scores.items()}, list(COLUMNS)))
+    print(table({name: summary(runs) for name, runs in scores.items()}, [name.replace("_", " ") for name in COLUMNS]))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
 """What the quality benchmarks' figures rest on. The benchmarks themselves take minutes."""
 
-import json
-
 import numpy as np
 from PIL import Image
 
-from benchmarks import quality
 from benchmarks import quality_world as world
-from benchmarks.quality import read_cases
+from trainer.commands.quality.dataset import read_cases
 
 LISTING = """Classes
 
@@ -61,21 +58,3 @@ def test_the_miniature_asks_for_the_subject_only_in_places_that_its_photos_lack(
     assert {scene[:2] for scene in photos} == {world.SUBJECT}
     assert len(case.prompts) == 4
     assert not any(scene.place in prompt for scene in photos for prompt in case.prompts)
-
-
-def test_scores_are_reused_only_for_the_same_settings_and_photos(tmp_path, monkeypatch):
-    [case] = read_cases(world.write_dataset(tmp_path / "dataset"))
-    (tmp_path / "toy").mkdir()
-    commands = []
-
-    def dreamfleet(command, *arguments):
-        commands.append(command)
-        return json.dumps({"scores": {"variety": commands.count("train")}})
-
-    def variety(*settings):
-        return quality.evaluate(case, tmp_path, list(settings))["variety"]
-
-    monkeypatch.setattr(quality, "dreamfleet", dreamfleet)
-    assert [variety("--rank=4"), variety("--rank=4"), variety("--rank=8")] == [1, 1, 2]
-    (case.photos / "0.png").unlink()
-    assert variety("--rank=8") == 3
