@@ -1,5 +1,6 @@
 """One rank of a job: `python -m trainer.worker JOB_FILE`. With no file it serves a batch, whose socket is its stdin."""
 
+import gc
 import logging
 import os
 import socket
@@ -14,17 +15,23 @@ from .cluster.signals import StopFlag
 
 
 def work(stop: StopFlag) -> None:
-    from .base.console import setup_logging
+    import psutil
+
+    from .base.console import reassuring, setup_logging
     from .job import Job
 
     setup_logging(int(os.environ["RANK"]))
     files = sys.argv[1:] or _orders(stop)
     jobs = (Job.model_validate_json(Path(file).read_bytes()) for file in files)
 
-    from .train.run import train, train_each
+    gc.disable()  # collecting would find nothing, and take a fifth of the time
+    with reassuring("Importing torch and diffusers"):
+        from .train.run import train, train_each
+    gc.freeze()
+    gc.enable()
 
     if sys.argv[1:]:
-        train(next(jobs), stop)
+        train(next(jobs), stop, launched=psutil.Process(os.getppid()).create_time())
     else:
         train_each(jobs, stop)
 

@@ -15,6 +15,8 @@ ADAPTED = ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]
 LORAS = {
     "full": None,
     "lora": {"target_modules": ADAPTED, "lora_alpha": 12, "rank_pattern": {"to_k": 2}},
+    "all layers": {"target_modules": "all-linear"},
+    "dora": {"target_modules": ADAPTED, "use_dora": True},
     "fp8": {"target_modules": ADAPTED},
     "dropout": {"target_modules": ADAPTED, "lora_dropout": 0.5},
     "some layers": {"target_modules": ["to_q", "to_v", "proj_out"]},
@@ -39,7 +41,7 @@ def flux_for(case):
     return flux
 
 
-def stock_and_fused(case):
+def stock_and_fused(case, batch):
     import triton.language as tl
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -49,8 +51,8 @@ def stock_and_fused(case):
 
     def passes():
         torch.manual_seed(1)
-        picture, text, pooled = torch.randn(2, 3, 8, requires_grad=True), torch.randn(2, 2, 8), torch.randn(2, 8)
-        output = flux(picture, text, pooled, torch.rand(2), 9 * torch.rand(3, 3), 9 * torch.rand(2, 3)).sample
+        picture, text, pooled = (torch.randn(batch, *shape, requires_grad=True) for shape in [(3, 8), (2, 8), (8,)])
+        output = flux(picture, text, pooled, torch.rand(batch), 9 * torch.rand(3, 3), 9 * torch.rand(2, 3)).sample
         trained = [parameter for parameter in flux.parameters() if parameter.requires_grad]
         return output.detach(), *torch.autograd.grad(output.sin().sum(), [picture, *trained])
 
@@ -61,9 +63,9 @@ def stock_and_fused(case):
     return stock, passes(), {type(each).__module__ for each in flux.attn_processors.values()}
 
 
-@pytest.mark.parametrize("case", LORAS)
-def test_fused_blocks_have_the_output_and_gradients_of_the_stock_ones(monkeypatch, case):
+@pytest.mark.parametrize(("case", "batch"), [*((case, 2) for case in LORAS), ("full", 1), ("lora", 1)])
+def test_fused_blocks_have_the_output_and_gradients_of_the_stock_ones(monkeypatch, case, batch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    ((stock, fused, processors),) = on_ranks(1, stock_and_fused, case)
+    ((stock, fused, processors),) = on_ranks(1, stock_and_fused, case, batch)
     assert processors == {"trainer.families.flux.fused"}
     torch.testing.assert_close(fused, stock, rtol=1e-4, atol=1e-4 if case == "fp8" else 1e-5)

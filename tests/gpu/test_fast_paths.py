@@ -1,16 +1,21 @@
 """Each path that only a GPU takes, against the plain one."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.gpu.nodes import without_tf32
-from tests.harness import master_weights, metrics, on_ranks, train
+from tests.harness import job_for, master_weights, metrics, on_ranks, train
+from tests.train.oracle import draw, stock_pipeline
+from trainer.base.seeds import derive_seed
 from trainer.engine import kernels
 from trainer.engine.base import Engine
 
 EXACT = {"mixed_precision": "no", "adam_epsilon": 1e-4, "max_train_steps": 5, "gradient_accumulation_steps": 2}
+TEXT_TO_IMAGE = ("sd", "sdxl", "sd3", "flux", "flux2", "flux2-dev", "chroma", "krea2", "qwen-image", "z-image")
 
 
 def losses(output):
@@ -26,6 +31,8 @@ def losses(output):
         ("sd3", {"compile": "auto", "layout": {"cuda_graph": True}, "rank": 4}),
         ("flux2", {"compile": "auto", "layout": {"cuda_graph": True}}),
         ("flux", {"compile": "on", "layout": {"cuda_graph": True, "recompute": 0.5}, "rank": 4}),
+        ("flux", {"compile": "auto", "layout": {"cuda_graph": True}, "rank": 4, "use_aspect_ratio_buckets": True}),
+        ("flux", {"compile": "auto", "layout": {"cuda_graph": True}, "train_batch_size": 2}),
         ("sd3", {"compile": "on", "layout": {"cuda_graph": True}, "rank": 4}),
         ("flux", {"compile": "on", "zero_stage": 3, "layout": {"keep_gathered": False, "recompute": 0.5}}),
         ("sd", {"zero_stage": 1}),
@@ -35,7 +42,8 @@ def losses(output):
     ids=str,
 )
 def test_a_fast_path_trains_the_plain_weights(settings, kind, options):
-    shared = EXACT | {name: options[name] for name in ("rank", "train_text_encoder") if name in options}
+    deciding = ("rank", "train_text_encoder", "use_aspect_ratio_buckets", "train_batch_size")
+    shared = EXACT | {name: options[name] for name in deciding if name in options}
     plain = train(**settings(kind, "plain", **shared, compile="off"), before=without_tf32)
     fast = train(**settings(kind, "fast", **shared | {"compile": "off"} | options), before=without_tf32)
     assert losses(fast) == pytest.approx(losses(plain), rel=1e-3)
@@ -64,6 +72,21 @@ def test_fp8_follows_the_bf16_loss(settings, trade):
     job = {"rank": 4, "max_train_steps": 8, "learning_rate": 1e-2}
     exact = losses(train(**settings(name="exact", **job, compile="off")))
     assert exact != losses(train(**settings(**job, **{trade: True}))) == pytest.approx(exact, rel=0.1)
+
+
+@pytest.mark.parametrize(("kind", "compiles"), [*((kind, "auto") for kind in TEXT_TO_IMAGE), ("flux", "on")])
+def test_previews_are_the_pictures_of_the_stock_pipeline(settings, kind, compiles):
+    """Through graphs and fused or compiled blocks, whose weights have changed since they were recorded."""
+    previews = {"validation_prompt": ("sks",), "num_validation_images": 2, "dino_model": "none", "clip_model": "none"}
+    job = settings(kind, **EXACT, **previews, rank=4, learning_rate=1e-2, compile=compiles)
+    output = train(**job, before=without_tf32)
+    first, last = (np.array(Image.open(output / f"samples/step-{step:06}/0-1.png"), int) for step in (0, 5))
+
+    resolved, pipeline = job_for(**job), stock_pipeline(job["pretrained_model_name_or_path"])
+    pipeline.load_lora_weights(output)
+    guidance = resolved.model.spec.guidance_arguments(resolved.settings.validation_guidance_scale)
+    stock = np.array(draw(pipeline, "sks", derive_seed(0, "preview", 1), output_type="pil", **guidance), int)
+    assert abs(last - stock).max() <= 1 < abs(last - first).max()
 
 
 def forbid_waiting_for_the_gpu():

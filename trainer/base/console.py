@@ -1,8 +1,10 @@
 """The console: bars on a terminal, and plain, occasional lines in a log. All of it goes to stderr."""
 
 import logging
+import math
 import os
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,17 +15,21 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 30.0
+LONGEST_SILENCE = 3.0
 OUR_LOGGERS = (__name__.partition(".")[0], "__main__")
 NOISY_LOGGERS = ("DeepSpeed", "accelerate", "diffusers", "transformers", "huggingface_hub", "peft", "torch")
 NOISY_MODULES = r"(accelerate|deepspeed|diffusers|huggingface_hub|peft|torch|transformers|wandb)(\.|$)"
 
 
 class _Console(logging.Handler):
+    last_line = -math.inf
+
     def __init__(self, rank: int | None) -> None:
         super().__init__()
         self.rank = rank
 
     def emit(self, record: logging.LogRecord) -> None:
+        _Console.last_line = time.monotonic()
         try:
             terminal = sys.stderr.isatty()
             prefix = "" if terminal else time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created))
@@ -76,6 +82,25 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes:02} min"
     return f"{minutes} min {seconds:02} s" if minutes else f"{seconds} s"
+
+
+@contextmanager
+def reassuring(activity: str) -> Iterator[None]:
+    """Break the silences of work that cannot be counted: soon at first, and less often once it is known to be slow."""
+    began, over = time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(LONGEST_SILENCE / 10):
+            now = time.monotonic()
+            allowed = LONGEST_SILENCE if now - began < 2 * SECONDS_BETWEEN_LINES else SECONDS_BETWEEN_LINES
+            if now - max(began, _Console.last_line) >= allowed:
+                log.info("%s (%s)", activity, duration(now - began))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
 
 class Progress:

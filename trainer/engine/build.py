@@ -10,7 +10,7 @@ from ..families.model import Family
 from ..job import Job
 from .base import Engine
 from .fp8 import use_fp8_products
-from .kernels import can_compile, compile_blocks
+from .kernels import can_compile, can_fuse, compile_blocks
 from .plain import PlainEngine
 from .quantised import CODECS
 from .units import Assembly, Resident, Storage
@@ -33,7 +33,7 @@ def build_engine(
     storage = Storage(world.device, family.dtype, codec, world.size, resident)
     fp8_layers = use_fp8_products(name, components[name], block_of) if layout.fp8_matmul else []
     compiles = layout.compile and can_compile(world.device)
-    if compiles and world.device.type == "cuda":
+    if job.settings.compile != "off" and can_fuse(world.device):
         family.fuse(components[name])
     assemble = partial(Assembly, components, block_of, losses, storage)
     engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from torch.utils._triton import has_triton
 
 from .quantised import compiled
 from .units import Unit
@@ -55,17 +58,34 @@ def choose_kernels(cache_dir: Path, allow_tf32: bool) -> None:
 
 
 @cache
+def can_fuse(device: torch.device) -> bool:
+    """Whether Triton's kernels run. Its driver is built on first use, which takes a C compiler and Python's headers."""
+    if device.type != "cuda":
+        return False
+    try:
+        return has_triton() and bool(import_module("triton").runtime.driver.active.get_current_target())
+    except Exception as error:
+        log.warning("Triton cannot run here, so the blocks are not fused, and slower: %s", _first_line(error))
+        return False
+
+
+@cache
 def can_compile(device: torch.device) -> bool:
     """Try it on a toy: it takes a C compiler, Python's headers and a GPU that Triton knows."""
     try:
         torch.compile(lambda x: x.sin() + 1, dynamic=False)(torch.ones(8, device=device))
     except Exception as error:
-        reason = str(error).strip().splitlines()[0]
-        log.warning("torch.compile cannot run here, so training goes on without it, more slowly: %s", reason)
+        log.warning(
+            "torch.compile cannot run here, so training goes on without it, more slowly: %s", _first_line(error)
+        )
         return False
     # A block is compiled anew for each shape that it meets: every level of a UNet, every aspect-ratio bucket.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     return True
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def compile_blocks(blocks: Sequence[Unit]) -> None:
@@ -76,6 +96,18 @@ def compile_blocks(blocks: Sequence[Unit]) -> None:
             unit.decode = compiled(unit.codec.decode)
     if first := next((unit for unit in blocks if "trained" in unit.packs), None):
         first.training_forward = _with_inputs_as_from_a_block(first.training_forward)
+
+
+@contextmanager
+def compiled_inference(blocks: Sequence[Unit]) -> Iterator[None]:
+    """Calls with no gradient are compiled apart, which a picture's many passes repay and a single loss does not."""
+    for unit in blocks:
+        unit.inference_forward = unit.training_forward
+    try:
+        yield
+    finally:
+        for unit in blocks:
+            unit.inference_forward = unit.plain_forward
 
 
 def _with_separate_outputs(forward: Forward) -> Forward:
@@ -94,7 +126,7 @@ def _with_inputs_as_from_a_block(forward: Forward) -> Forward:
     """Under a LoRA nothing needs their gradient, but computing it takes less time than compiling another graph."""
 
     def first(*args: Any, **kwargs: Any) -> Any:
-        for name in STREAMS if kwargs.keys() >= STREAMS else ():
+        for name in STREAMS if kwargs.keys() >= STREAMS and torch.is_grad_enabled() else ():
             tokens = kwargs[name].contiguous()
             kwargs[name] = tokens if tokens.requires_grad else tokens.detach().requires_grad_()
         return forward(*args, **kwargs)

@@ -11,7 +11,7 @@ WEIGHT = "weight"
 EMA = "ema"
 READERS = 8
 """Threads that read weights at once: one cannot keep a fast disk or the GPU's bus busy."""
-PIECE = 2**21
+PIECE = 2**22
 """Elements in one read: few enough that buffers are reused, since fresh pages cost more than the copy."""
 
 Scalars = dict[str, int | float]
@@ -61,7 +61,7 @@ def fill(shards: Iterable[Shard], weights: Weights) -> None:
     def fill_one(shard: Shard) -> None:
         for start in range(shard.start, shard.stop, PIECE):
             piece = weights.read(shard.name, start, min(start + PIECE, shard.stop))
-            shard.values.narrow(0, start - shard.start, len(piece)).copy_(piece)
+            shard.values.narrow(0, start - shard.start, len(piece)).copy_(piece.to(shard.values.device))
 
     with ThreadPoolExecutor(READERS) as readers:
         list(readers.map(fill_one, shards))

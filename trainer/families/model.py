@@ -80,7 +80,7 @@ class Family(ABC):
         return {key: torch.stack([row[key] for row in rows]) for key in sorted(rows[0])}
 
     def fuse(self, denoiser: nn.Module) -> None:  # noqa: B027
-        """Put faster equivalents in the place of the denoiser's layers, before they are compiled for a GPU."""
+        """Put faster equivalents in the place of the denoiser's layers. They may need a GPU and Triton."""
 
     @abstractmethod
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:

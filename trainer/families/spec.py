@@ -57,6 +57,8 @@ class Spec:
     """The same, where the denoiser does the packing and its config does not say so."""
     has_fixed_shapes = True
     """Whether steps can be CUDA graphs: all prompts' conditioning has one shape, and nothing comes from the host."""
+    is_fused = False
+    """Whether `Family.fuse` leaves so little for the compiler to gain that only a long run repays it."""
     objective: Literal["flow", "diffusion"] = "flow"
     takes_guidance = False
     reference_frames: tuple[int, ...] = ()

@@ -49,14 +49,17 @@ class TensorInfo:
     def read(self, start: int = 0, stop: int | None = None) -> bytearray:
         """The bytes of the elements `[start, stop)`. Unlike a memory map, this leaves no pages charged to us."""
         stop = self.numel if stop is None else stop
+        content = bytearray(max(0, stop - start) * self.itemsize)
+        self.read_into(memoryview(content), start, stop)
+        return content
+
+    def read_into(self, content: memoryview, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= self.numel:
             raise IndexError(f"[{start}, {stop}) is not within a tensor of shape {self.shape}")
-        content = bytearray((stop - start) * self.itemsize)
         with self.file.open("rb") as stream:
             stream.seek(self.offset + start * self.itemsize)
             if stream.readinto(content) != len(content):
                 raise BadInput(f"{self.file} is cut short. Download or copy it again.")
-        return content
 
     def chunks(self) -> Iterator[bytearray]:
         step = CHUNK // self.itemsize

@@ -62,8 +62,11 @@ class BaseWeights:
         raise BadInput(f"The weights of {self._source} lack {name}, which its config calls for. Download it again.")
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Into pinned memory if there is a GPU: torch reuses it, and the driver need not copy it once more."""
         info = self.info(name)
-        return to_tensor(info.read(start, stop), info.dtype)
+        piece = torch.empty(stop - start, dtype=DTYPES[info.dtype], pin_memory=torch.cuda.is_initialized())
+        info.read_into(piece.view(torch.uint8).numpy().data, start, stop)
+        return piece
 
     def tensor(self, name: str) -> Tensor:
         info = self.info(name)

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 COMPILING_PAYS = 2e12
 """Activations over a whole run, in elements, whose traffic compiling saves enough of: 150 steps of 12 B weights."""
+GAIN_WHEN_FUSED = 0.08
+"""The share of that saving which blocks that are fused by hand leave."""
 BLOCKS_FREED_LATE = 8
 
 
@@ -84,10 +86,6 @@ def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layo
 
 
 def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator[Layout]:
-    passes = settings.max_train_steps * settings.gradient_accumulation_steps
-    kernels = work.shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
-    pays = hardware.is_cuda and passes * work.activations > COMPILING_PAYS * kernels
-    compiles = settings.compile == "on" or (settings.compile == "auto" and pays)
     may_graph = hardware.is_cuda and work.has_fixed_shapes and settings.compile != "off" and not settings.lora_dropout
     recomputes = [eighths / 8 for eighths in range(9)]
     # Only fp8's speed has been measured on a GPU, so the others must be asked for.
@@ -105,13 +103,22 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
             recompute=recompute,
             keep_gathered=keep,
             node_ranks=hardware.node_ranks if node_copy else 0,
-            compile=compiles,
+            compile=_compiles(work, settings, hardware, codec),
             cuda_graph=graph,
             stochastic_rounding=rounding,
             eight_bit_adam=eight_bit,
             frozen_codec=codec,
             fp8_matmul=settings.fp8_matmul,
         )
+
+
+def _compiles(work: Workload, settings: Settings, hardware: Hardware, codec: CodecName | None) -> bool:
+    if settings.compile != "auto" or not hardware.is_cuda:
+        return settings.compile == "on"
+    passes = settings.max_train_steps * settings.gradient_accumulation_steps
+    kernels = work.shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
+    gain = GAIN_WHEN_FUSED if work.is_fused and not (codec or settings.fp8_matmul) else 1
+    return gain * passes * work.activations > COMPILING_PAYS * kernels
 
 
 def _broken_rules(layout: Layout, settings: Settings) -> list[str]:

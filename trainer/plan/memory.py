@@ -103,7 +103,9 @@ def outside_torch(layout: Layout, ranks: int) -> float:
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
     value = work.bytes_per_value
     block = work.largest_block * value
-    activations = work.activations * (KEPT_WHEN_COMPILED if layout.compile else 1)
+    activations = work.activations * (
+        KEPT_WHEN_COMPILED if layout.compile or (work.is_fused and settings.compile != "off") else 1
+    )
     kept = (1 - layout.recompute) * activations + layout.recompute * work.block_inputs
     # A block's own backward pass. A UNet's first blocks are its largest, and kept activations leave gaps between them.
     live_blocks = 1.5 if layout.recompute == 1 and not work.is_unet else 4

@@ -36,6 +36,7 @@ class Workload:
     """How many sizes of picture the run has."""
     is_unet: bool
     has_fixed_shapes: bool
+    is_fused: bool
     bytes_per_value: int
 
     @classmethod
@@ -75,6 +76,7 @@ class Workload:
             shapes=len(pictures),
             is_unet=model.denoiser == "unet",
             has_fixed_shapes=model.spec.has_fixed_shapes,
+            is_fused=model.spec.is_fused,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
 

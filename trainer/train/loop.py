@@ -6,6 +6,7 @@ import torch
 
 from ..base.console import progress
 from ..base.errors import Failure, Stopped
+from ..base.stopwatch import Stopwatch
 from ..engine.base import Engine
 from ..job import Job
 from ..report.reporter import Reporter
@@ -27,10 +28,12 @@ class Loop:
     previews: Previews
     reporter: Reporter | None
     position: Position
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     saved: int = field(init=False)
 
     def run(self) -> None:
         """Returns once the last step is saved. When told to stop, saves the step that it is at and raises."""
+        self.stopwatch.switch("steps")
         self.saved = began = self.position.step
         with progress("Training", self.job.settings.max_train_steps, done=self.position.step) as self._progress:
             self._meter = Meter(self.job, self.runtime.world.device, self._report)
@@ -43,6 +46,7 @@ class Loop:
                 raise Stopped(message) from None
             except Diverged as error:
                 raise self._fall_back(error, began) from None
+        self.stopwatch.switch("saving")
         self.checkpoints.wait()
 
     def _train(self) -> None:
@@ -94,10 +98,11 @@ class Loop:
         if self.saved == self.position.step:
             return
         self._meter.flush()
-        self.checkpoints.save(self.position, self.engine)
-        self.saved = self.position.step
-        if self.reporter:
-            self.reporter.sync()
+        with self.stopwatch.aside("saving"):
+            self.checkpoints.save(self.position, self.engine)
+            self.saved = self.position.step
+            if self.reporter:
+                self.reporter.sync()
         self._meter.restart_clock()
 
     def _preview(self) -> None:
@@ -105,7 +110,7 @@ class Loop:
         if not self.previews.due(step):
             return
         self._meter.flush()
-        with self.engine.as_exported():
+        with self.stopwatch.aside("previews"), self.engine.as_exported():
             self.previews.make(step)
         if self.previews.wants_checkpoint(step):
             self._save()

@@ -1,6 +1,7 @@
 """A run, in order: prompts, weights, class images, checkpoint, latents, training, export, pictures."""
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
@@ -8,7 +9,9 @@ from functools import partial
 import torch
 
 from .. import data
+from ..base.console import reassuring
 from ..base.errors import Stopped
+from ..base.stopwatch import Stopwatch, breakdown
 from ..base.threads import Flag
 from ..engine.base import Engine
 from ..engine.kernels import choose_kernels
@@ -42,10 +45,11 @@ log = logging.getLogger(__name__)
 PROBES = 16
 
 
-def train(job: Job, stop: Flag) -> None:
-    """Be a worker that has one run to do."""
+def train(job: Job, stop: Flag, launched: float | None = None) -> None:
+    """Be a worker that has one run to do. `launched` is when the user's command began, as `time.time` counts."""
+    stopwatch = Stopwatch(time.time() - launched if launched else 0)
     runtime = Runtime(World.join(), job.nodes, stop)
-    run(job, runtime)
+    run(job, runtime, stopwatch)
     runtime.world.leave()
 
 
@@ -58,8 +62,9 @@ def train_each(jobs: Iterable[Job], stop: Flag) -> None:
             torch.cuda.reset_peak_memory_stats()
 
 
-def run(job: Job, runtime: Runtime) -> None:
+def run(job: Job, runtime: Runtime, stopwatch: Stopwatch | None = None) -> None:
     """Returns when the export is safely stored."""
+    stopwatch = stopwatch or Stopwatch()
     runtime.begin_run(job)
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     gpus = job.world_size if runtime.world.device.type == "cuda" else 0
@@ -68,21 +73,23 @@ def run(job: Job, runtime: Runtime) -> None:
         closing(Output(job)) as output,
         pulsing(output, gpus) if runtime.world.is_leader else nullcontext(),
     ):
-        _run(job, runtime, output)
+        _run(job, runtime, output, stopwatch)
+    log.info("Took %s", breakdown(stopwatch.read()))
 
 
-def _run(job: Job, runtime: Runtime, output: Output) -> None:
+def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> None:
     settings, world = job.settings, runtime.world
     family = family_for(job.model, settings)
     drawn = [*preview_prompts(job), *settings.export_prompt, ""]
-    prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *drawn])
-
-    runtime.check_stop()
-    networks = TrainingModel(job, family)
     log.info("%s", headline(job))
-    engine = runtime.load_engine(job, networks)
-    sampler = Sampler(job, runtime, networks, prompts)
-    subjects = with_class_images(job, runtime, sampler)
+    with reassuring("Loading the model"):
+        prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *drawn])
+        runtime.check_stop()
+        networks = TrainingModel(job, family)
+        engine = runtime.load_engine(job, networks)
+    sampler = Sampler(job, runtime, networks, engine, prompts)
+    with stopwatch.aside("class images"):
+        subjects = with_class_images(job, runtime, sampler)
     if job.model.lora:  # only now, so that it has no part in the class images
         engine.load_trained(StartingWeights(job, engine.shapes(), with_lora=True))
 
@@ -91,16 +98,17 @@ def _run(job: Job, runtime: Runtime, output: Output) -> None:
     position = checkpoints.restore(engine)
     batches = Batches(job, family, runtime, data.Dataset(subjects, settings, job.model.multiple), prompts)
     steps_left = range(settings.max_train_steps - position.step)
-    batches.encode(position.samples + step * job.global_batch_size for step in steps_left)
+    with stopwatch.aside("latents"):
+        batches.encode(position.samples + step * job.global_batch_size for step in steps_left)
 
     with _reporting(job, world, output, position.step) as reporter:
         fixed_noise_loss = partial(_fixed_noise_loss, networks, batches, world)
         held_out = HeldOut(job, networks, batches, world)
         previews = Previews(job, world, sampler, fixed_noise_loss, held_out, reporter, checkpoints)
-        Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position).run()
+        Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position, stopwatch).run()
         exported = _export(job, world, engine, output)
         if settings.export_prompt:
-            with engine.as_exported():
+            with stopwatch.aside("pictures"), engine.as_exported():
                 draw_pictures(job, world, sampler, output)
         if reporter:
             reporter.finish(exported)

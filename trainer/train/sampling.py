@@ -1,4 +1,4 @@
-"""Pictures from the weights as they stand in the engine, by the stock pipeline, at any ZeRO stage."""
+"""Pictures from the weights as they stand in the engine, by the stock pipeline on training's own kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,9 @@ import torch
 from PIL.Image import Image
 
 from ..data import reference_views
+from ..engine.base import Engine
+from ..engine.graphs import Graphed
+from ..engine.kernels import compiled_inference
 from ..families.model import Tensors
 from ..job import Job
 from ..models.loading import load_component, load_pipeline
@@ -22,8 +25,10 @@ Request = tuple[str, int]
 
 
 class Sampler:
-    def __init__(self, job: Job, runtime: Runtime, networks: TrainingModel, prompts: Prompts) -> None:
+    def __init__(self, job: Job, runtime: Runtime, networks: TrainingModel, engine: Engine, prompts: Prompts) -> None:
         self._job, self._runtime, self._networks, self._prompts = job, runtime, networks, prompts
+        self._blocks, forward = engine.assembly.blocks, networks.denoiser.forward
+        self._forward = Graphed(forward) if job.layout.cuda_graph else forward
 
     def generate(self, requests: Sequence[Request]) -> list[Image]:
         """All the pictures, on every rank. Collective."""
@@ -67,9 +72,13 @@ class Sampler:
     def _sampling(self) -> Iterator[None]:
         self._pipeline.vae.to(self._runtime.world.device)
         self._networks.set_training(False)
+        denoiser: Any = self._networks.denoiser
+        usual, denoiser.forward = denoiser.forward, self._forward
         try:
-            yield
+            with compiled_inference(self._blocks):
+                yield
         finally:
+            denoiser.forward = usual
             self._networks.set_training(True)
             self._pipeline.vae.to("cpu")
             release_memory()

@@ -1,4 +1,4 @@
-"""FLUX.1's blocks with fewer passes over the tokens. They need Triton, so they go with compiling on a GPU."""
+"""FLUX.1's blocks with so few passes over the tokens that the compiler has little left to gain. They need Triton."""
 
 from collections.abc import Sequence
 from types import MethodType
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.transformers.transformer_flux import FluxAttention, FluxSingleTransformerBlock
+from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 
 from .projections import project
@@ -19,14 +19,32 @@ def fuse_flux(denoiser: nn.Module) -> None:
     """Heads whose width is no power of two stay as they are."""
     layer: Any
     for layer in denoiser.modules():
-        if isinstance(layer, FluxAttention) and layer.head_dim.bit_count() == 1:
+        if isinstance(layer, stock.FluxAttention) and layer.head_dim.bit_count() == 1:
             layer.set_processor(_Processor())
-        if isinstance(layer, FluxSingleTransformerBlock) and _is_frozen(layer.proj_out):
+        elif isinstance(layer, stock.FluxTransformerBlock):
+            layer.forward = MethodType(_double_block, layer)
+        elif isinstance(layer, stock.FluxSingleTransformerBlock):
             layer.forward = MethodType(_single_block, layer)
 
 
-def _is_frozen(layer: Any) -> bool:
-    return type(layer) is nn.Linear and not layer.weight.requires_grad
+def _double_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: tuple[Tensor, Tensor],
+    joint_attention_kwargs: None,
+) -> tuple[Tensor, Tensor]:
+    picture, text = hidden_states, encoder_hidden_states
+    for_picture, for_text = _modulation(block.norm1, temb, 6), _modulation(block.norm1_context, temb, 6)
+    to_picture, to_text = block.attn(
+        _modulated(block.norm1.norm, picture, *for_picture[:2]),
+        _modulated(block.norm1_context.norm, text, *for_text[:2]),
+        image_rotary_emb=image_rotary_emb,
+    )
+    picture = _fed_forward(block.norm2, block.ff, picture.addcmul(for_picture[2], to_picture), *for_picture[3:])
+    text = _fed_forward(block.norm2_context, block.ff_context, text.addcmul(for_text[2], to_text), *for_text[3:])
+    return _in_range(text), picture
 
 
 def _single_block(
@@ -36,16 +54,48 @@ def _single_block(
     temb: Tensor,
     image_rotary_emb: tuple[Tensor, Tensor],
     joint_attention_kwargs: None,
-) -> tuple[Tensor, Tensor]:
-    """Multiplies each branch by its own columns of `proj_out`, rather than copying both into one tensor first."""
-    tokens, length = torch.cat([encoder_hidden_states, hidden_states], dim=1), encoder_hidden_states.shape[1]
-    normed, gate = block.norm(tokens, emb=temb)
-    attended, expanded = block.attn(normed, image_rotary_emb=image_rotary_emb), block.act_mlp(block.proj_mlp(normed))
-    left, right = block.proj_out.weight.split([attended.shape[-1], expanded.shape[-1]], dim=1)
-    tokens = tokens + gate[:, None] * (F.linear(attended, left, block.proj_out.bias) + F.linear(expanded, right))
-    if tokens.dtype == torch.float16:
-        tokens = tokens.clamp(-LARGEST_FP16, LARGEST_FP16)
-    return tokens[:, :length], tokens[:, length:]
+) -> tuple[Tensor, ...]:
+    tokens = torch.cat([encoder_hidden_states, hidden_states], dim=1)
+    shift, scale, gate = _modulation(block.norm, temb, 3)
+    normed = _modulated(block.norm.norm, tokens, shift, scale)
+    attended = block.attn(normed, image_rotary_emb=image_rotary_emb)
+    expanded = _activated(block.proj_mlp, normed)
+    tokens = _in_range(tokens.addcmul(gate, _of_both(block.proj_out, attended, expanded)))
+    return tokens.split_with_sizes([encoder_hidden_states.shape[1], hidden_states.shape[1]], dim=1)
+
+
+def _modulation(adaptive_norm: Any, temb: Tensor, count: int) -> tuple[Tensor, ...]:
+    """A shift, a scale and a gate for each branch of a block."""
+    return adaptive_norm.linear(F.silu(temb))[:, None].chunk(count, dim=-1)
+
+
+def _modulated(norm: Any, tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """A lone sample's modulation can be the norm's own weight and bias, which take no pass of their own."""
+    if len(tokens) == 1:
+        return F.layer_norm(tokens, norm.normalized_shape, 1 + scale.flatten(), shift.flatten(), norm.eps)
+    return shift.addcmul(norm(tokens), 1 + scale)
+
+
+def _fed_forward(norm: Any, ff: Any, tokens: Tensor, shift: Tensor, scale: Tensor, gate: Tensor) -> Tensor:
+    expanded = _activated(ff.net[0].proj, _modulated(norm, tokens, shift, scale))
+    return tokens.addcmul(gate, *project(expanded, [ff.net[2]]))
+
+
+def _activated(layer: nn.Module, tokens: Tensor) -> Tensor:
+    return F.gelu(*project(tokens, [layer]), approximate="tanh")
+
+
+def _of_both(layer: Any, left: Tensor, right: Tensor) -> Tensor:
+    """`layer` of the two side by side. A frozen one multiplies each by its own columns, which saves the copy."""
+    if type(layer) is not nn.Linear or layer.weight.requires_grad:
+        return project(torch.cat([left, right], dim=-1), [layer])[0]
+    for_left, for_right = layer.weight.split([left.shape[-1], right.shape[-1]], dim=1)
+    total = F.linear(left.flatten(0, 1), for_left, layer.bias).addmm_(right.flatten(0, 1), for_right.T)
+    return total.unflatten(0, left.shape[:2])
+
+
+def _in_range(tokens: Tensor) -> Tensor:
+    return tokens.clamp(-LARGEST_FP16, LARGEST_FP16) if tokens.dtype == torch.float16 else tokens
 
 
 class _Processor:
@@ -71,7 +121,7 @@ class _Processor:
         if text is None:
             return output
         text, picture = output.split([text.shape[1], picture.shape[1]], dim=1)
-        return attn.to_out[1](attn.to_out[0](picture.contiguous())), attn.to_add_out(text.contiguous())
+        return project(picture.contiguous(), [attn.to_out[0]])[0], project(text.contiguous(), [attn.to_add_out])[0]
 
 
 def _heads(tokens: Tensor, layers: Sequence[nn.Module], norms: Sequence[Any]) -> list[Tensor]:

@@ -17,7 +17,7 @@ ADAPTER = "default"
 
 def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     """`[layer(tokens) for layer in layers]`."""
-    if not all(isinstance(layer, Adapted) and type(layer.lora_dropout[ADAPTER]) is nn.Identity for layer in layers):
+    if not all(map(_is_plain_lora, layers)):
         return [layer(tokens) for layer in layers]
     down = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers])
     ups = [layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER] for layer in layers]
@@ -28,6 +28,12 @@ def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
         return [output.unflatten(0, tokens.shape[:-1]) for output in outputs]
     lows = F.linear(tokens, down).split([up.shape[1] for up in ups], dim=-1)
     return [base(tokens) + F.linear(low, up) for base, low, up in zip(bases, lows, ups, strict=True)]
+
+
+def _is_plain_lora(layer: nn.Module) -> bool:
+    if not isinstance(layer, Adapted) or layer.lora_A.keys() != {ADAPTER}:
+        return False
+    return type(layer.lora_dropout[ADAPTER]) is nn.Identity and not layer.lora_variant and not layer.lora_bias[ADAPTER]
 
 
 class _Projections(torch.autograd.Function):

@@ -60,6 +60,7 @@ class FluxSpec(TwoStreamSpec):
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = ("text_encoder",)
     takes_guidance = True
+    is_fused = True
     defaults = {
         "max_train_steps": 1000,
         "adam_weight_decay": 1e-4,
