@@ -4,20 +4,17 @@ python -m benchmarks --examples DIFFUSERS/examples/dreambooth --photos DIR --cla
 """
 
 import argparse
-import json
 import os
 import shlex
 import shutil
 import socket
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
-from trainer.cluster.gpus import visible_gpus
-
 from .cases import CASES, CLASS_PROMPT, PROMPT, Baseline, Case
 from .measure import measure
+from .outside import record
 
 PEAK_TERAFLOPS = 790
 """A large bf16 matrix product on an H100 or H200, from which the floor of a step follows."""
@@ -107,7 +104,7 @@ class Bench:
         if self.name == WHOLE_JOB and "steps" in result:
             extra_steps = JOB_STEPS - result["steps"]
             result[f"seconds_for_{JOB_STEPS}_steps"] = result["wall_seconds"] + extra_steps * result["seconds_per_step"]
-        print(self.name, label, json.dumps(_rounded(result)), flush=True)
+        print(self.name, label, result.get("error", "done"), flush=True)
         return result
 
 
@@ -122,14 +119,6 @@ def _rank_zero_of(ranks: int) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
-
-
-def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _rounded(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_rounded, value))
-    return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
 def main() -> int:
@@ -149,18 +138,12 @@ def main() -> int:
     options.logs.mkdir(parents=True, exist_ok=True)
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
 
-    machine = {
-        "card": next((gpu.name for gpu in visible_gpus()), "CPU"),
-        "versions": {name: version(name) for name in ("torch", "deepspeed", "diffusers", "transformers", "accelerate")},
-    }
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
     failed = False
     for name in options.names or CASES:
         shutil.rmtree(options.scratch / name, ignore_errors=True)
         result = Bench(options, name).run()
         failed |= "error" in result
-        results[name] = _rounded(result) | machine
-        options.results.write_text(json.dumps(results, indent=2) + "\n")
+        record(options.results, name, result)
     return failed
 
 

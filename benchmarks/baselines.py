@@ -44,6 +44,23 @@ def script(path: Path, flags: list[str], steps: int, to_the_end: bool) -> dict[s
     return {"step_seconds": [end - start for start, end in pairwise(ends)]}
 
 
+def picture(model: Path, lora: Path) -> dict[str, Any]:
+    """The stock pipeline's second picture under a LoRA. Like ours, it has its prompt encoded already."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    unused = {"text_encoder": None, "text_encoder_2": None}
+    pipeline = diffusers.FluxPipeline.from_pretrained(model, torch_dtype=torch.bfloat16, **unused).to(device)
+    pipeline.load_lora_weights(lora, weight_name="pytorch_lora_weights.safetensors")
+    config, like = pipeline.transformer.config, {"device": device, "dtype": torch.bfloat16}
+    text = {
+        "prompt_embeds": torch.randn(1, 512, config.joint_attention_dim, **like),
+        "pooled_prompt_embeds": torch.randn(1, config.pooled_projection_dim, **like),
+    }
+    for steps in (2, 28):
+        began = time.perf_counter()
+        pipeline(**text, num_inference_steps=steps)
+    return {"seconds": time.perf_counter() - began}
+
+
 def zero3(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
     """DeepSpeed's defaults and fused Adam, with the recompute that it needs to fit."""
     if not torch.cuda.is_available():
