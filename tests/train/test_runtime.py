@@ -72,3 +72,33 @@ def engines_left(jobs):
 def test_a_run_that_has_ended_leaves_its_engine_to_be_freed(settings, zero_stage):
     jobs = [job_for(**settings(name=name, rank=4, max_train_steps=1, zero_stage=zero_stage)) for name in "ab"]
     assert on_ranks(1, engines_left, jobs) == [0]
+
+
+def engines_built(jobs):
+    runtime, build, built = Runtime(World.join(), 1, threading.Event(), serves_many=True), Engine.__init__, []
+    Engine.__init__ = lambda engine, job, *others: built.append(job.settings.output_dir) or build(engine, job, *others)
+    for job in jobs:
+        run(job, runtime)
+    return built
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [
+        {"mixed_precision": "fp16", "use_ema": True, "gradient_accumulation_steps": 2},
+        pytest.param({"use_8bit_adam": True, "train_text_encoder": True}, marks=pytest.mark.families),
+        pytest.param({"optimizer": "adafactor"}, marks=pytest.mark.families),
+        pytest.param({"optimizer": "prodigy", "learning_rate": 1.0}, marks=pytest.mark.families),
+    ],
+    ids=str,
+)
+def test_a_batch_keeps_the_engine_for_a_like_run_and_nothing_that_it_learnt(settings, shared):
+    like = {"instance_prompt": "a cat", "seed": 7, "learning_rate": 0.01, "lr_warmup_steps": 2, "max_train_steps": 4}
+    recipes = [{"rank": 4} | each | shared for each in ({}, like, {"guidance_scale": 3.0})]
+    jobs = [job_for(**settings(name=f"shared-{index}", **recipe)) for index, recipe in enumerate(recipes)]
+    assert on_ranks(1, engines_built, jobs) == [[jobs[0].settings.output_dir, jobs[2].settings.output_dir]]
+
+    alone = train(**settings(name="alone", **recipes[1]))
+    for slot in ("weight", "ema") if "use_ema" in shared else ("weight",):
+        second = master_weights(jobs[1].settings.output_dir, slot)
+        torch.testing.assert_close(second, master_weights(alone, slot), rtol=0, atol=0)

@@ -79,7 +79,9 @@ class Batches:
     def _encode(self, samples: Iterable[Sample]) -> None:
         views = {example.view.key: example.view for sample in samples for example in sample}
         if missing := self._latents.missing(dict(sorted(views.items())), self._runtime):  # a photo's crops together
-            vae = load_component(self._job.model, "vae", self._family.vae_dtype, self._runtime.world.device)
+            model, dtype = self._job.model, self._family.vae_dtype
+            load = partial(load_component, model, "vae", dtype, self._runtime.world.device)
+            vae = self._runtime.encoder("vae", (dtype, version_of(model, "vae")), load)
             self._latents.fill("Latents", missing, partial(_encode, self._family, vae), self._runtime)
             del vae
             release_memory()

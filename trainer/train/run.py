@@ -55,7 +55,7 @@ def train(job: Job, stop: Flag, launched: float | None = None) -> None:
 
 def train_each(jobs: Iterable[Job], stop: Flag) -> None:
     """Be a worker of a batch, alone on its GPU."""
-    runtime = Runtime(World.join(), 1, stop)
+    runtime = Runtime(World.join(), 1, stop, serves_many=True)
     for job in jobs:
         run(job, runtime)
         if runtime.world.device.type == "cuda":
@@ -85,8 +85,7 @@ def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> No
     with reassuring("Loading the model"):
         prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *drawn])
         runtime.check_stop()
-        networks = TrainingModel(job, family)
-        engine = runtime.load_engine(job, networks)
+        networks, engine = runtime.load(job, family)
     sampler = Sampler(job, runtime, networks, engine, prompts)
     with stopwatch.aside("class images"):
         subjects = with_class_images(job, runtime, sampler)
