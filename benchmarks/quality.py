@@ -1,6 +1,8 @@
 """The DreamBooth paper's evaluation. It lives in the package, so that an installed copy has it too."""
 
-import runpy
+import sys
+
+from trainer import cli
 
 if __name__ == "__main__":
-    runpy.run_module("trainer.commands.quality", run_name="__main__")
+    sys.exit(cli.main(["quality", *sys.argv[1:]]))

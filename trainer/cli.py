@@ -16,6 +16,7 @@ COMMANDS = {
     "status": "Show a run's state, step and checkpoints, or a batch's runs.",
     "export": "Write usable weights from any checkpoint.",
     "sample": "Make pictures with a run, a checkpoint, a LoRA or a model.",
+    "quality": "Train and score the DreamBooth paper's subjects, and print its table.",
     "doctor": "Check this node: driver, GPUs, shared memory, disk, bucket and peers.",
     "fetch": "Copy a model to a folder or bucket, for nodes with no internet.",
     "demo": "A whole run on a miniature model, offline.",

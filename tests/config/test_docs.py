@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from docs import settings as reference
 from tests.harness import job_for
 from trainer.cli import split_command
+from trainer.commands import quality
 from trainer.commands.batch import launcher, survey
 from trainer.config import Parser
 from trainer.config.fields import SETTINGS
@@ -66,8 +67,8 @@ def check_command(argv, monkeypatch):
     command, arguments = split_command(argv)
     if {"--help", "--version"} & set(arguments):
         return
-    if command in ("train", "batch", "plan", "doctor", "demo"):
-        parser = launcher.parser() if command == "batch" else Parser(prog=command)
+    if command in ("train", "batch", "quality", "plan", "doctor", "demo"):
+        parser = {"batch": launcher.parser, "quality": quality.parser}.get(command, Parser)()
         if command == "plan" and survey.names_runs(arguments):
             parser.add_argument("runs")
         if own := {"plan": "--json", "doctor": "--train"}.get(command):

@@ -71,6 +71,7 @@ def test_every_way_of_writing_the_sizes_is_the_same(tmp_path):
         settings = load_settings(REQUIRED + flags).replace(seed=1)
         assert (settings.resolution, settings.smaller_resolutions) == (1024, (512, 768))
     assert load_settings([*REQUIRED, file, "--resolution=640"]).resolutions == (640,)
+    assert load_settings([*REQUIRED, "--resolution=512,768"]).resolutions == (512, 768)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ LOCATIONS = {
     "mask_data_dir",
     "reference_data_dir",
     "validation_image",
+    "validation_data_dir",
     "subjects",
     "output_dir",
     "work_dir",
@@ -75,7 +76,7 @@ def _appears(store: Store, key: str) -> bool:
 def _summary(subject: Subject) -> str:
     """Class images that we draw are left out: a node that lacks some makes them again."""
     content = (
-        [(photo.digest, photo.caption, photo.mask_digest) for photo in subject.photos],
+        [(photo.digest, photo.caption, photo.mask_digest) for photo in (*subject.photos, *subject.held_out)],
         [reference.digest for photo in subject.photos for reference in photo.references],
         [] if subject.class_dir else [(photo.digest, photo.caption) for photo in subject.class_photos],
         (subject.prompt, subject.class_prompt, subject.weight, subject.repeats),

@@ -41,6 +41,7 @@ def headline(job: Job) -> str:
     how = ["fp32" if settings.mixed_precision == "no" else settings.mixed_precision, *filter(options.get, options)]
     return (
         f"{job.model.spec.title}: {method}{', with the text encoder,' if settings.train_text_encoder else ''} "
-        f"at {settings.resolution} px, {settings.max_train_steps} steps of {job.global_batch_size} "
+        f"at {', '.join(map(str, settings.resolutions))} px, "
+        f"{settings.max_train_steps} steps of {job.global_batch_size} "
         f"on {job.world_size} rank{'s' * (job.world_size > 1)} ({', '.join(how)})"
     )

@@ -46,6 +46,7 @@ def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subje
 
 def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str]]:
     previews, classes = bool(settings.validation_prompt), settings.with_prior_preservation
+    validates = previews or bool(settings.validation_data_dir)
     pictures = previews or bool(settings.export_prompt)
     draws = pictures or (classes and not settings.reg_data_dir)
     base = settings.pretrained_model_name_or_path
@@ -86,14 +87,11 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
             not (settings.num_train_epochs or settings.validation_epochs),
             "repeats",
         ),
-        (
-            "without --validation_prompt",
-            not previews,
-            "validation_steps validation_epochs num_validation_images",
-        ),
+        ("without --validation_prompt or --validation_data_dir", not validates, "validation_steps validation_epochs"),
+        ("without --validation_prompt", not previews, "num_validation_images"),
         ("without --validation_prompt or --export_prompt", not pictures, "validation_image dino_model clip_model"),
         ("without --export_prompt", not settings.export_prompt, "export_num_images"),
-        ("beside --validation_epochs", previews and settings.validation_epochs, "validation_steps"),
+        ("beside --validation_epochs", validates and settings.validation_epochs, "validation_steps"),
         ("without previews, --export_prompt or class images to draw", not draws, "sample_batch_size"),
         (
             "on a run that draws no pictures, except on the defaults of `sample` and the model card's example",

@@ -26,8 +26,7 @@ def model_card(history: History) -> str:
         "instance_prompt": trigger_phrases(job)[0],
         "tags": [task, "diffusers", "dreambooth", job.model.family, *(["lora"] if lora else [])],
     }
-    if history.previews:
-        last = history.previews[-1].pictures
+    if history.previews and (last := history.previews[-1].pictures):
         header["widget"] = [{"text": prompt, "output": {"url": files[0]}} for prompt, files in last.items()]
 
     kind = f"A rank {settings.rank} LoRA for" if lora else "A full fine-tune of"
@@ -37,8 +36,8 @@ def model_card(history: History) -> str:
         f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
         "# DreamBooth LoRA" if lora else "# DreamBooth fine-tune",
         f"{kind} {_code(source)}, trained with dreamfleet {__version__} on {photos} photo{'s' * (photos != 1)} "
-        f"for {history.step} steps at {settings.resolution} px, with a batch of {job.global_batch_size} "
-        f"and a learning rate of {settings.learning_rate:g}.",
+        f"for {history.step} steps at {', '.join(map(str, settings.resolutions))} px, "
+        f"with a batch of {job.global_batch_size} and a learning rate of {settings.learning_rate:g}.",
         "## Trigger phrase",
         *map(_code, trigger_phrases(job)),
         "## Use",

@@ -15,7 +15,7 @@ LOADED = (
     *("mixed_precision", "fp8_base", "fp8_matmul", "method", "train_text_encoder", "zero_stage", "gpu_memory"),
 )
 """What decides the frozen weights that a worker holds."""
-COMPILED = ("resolution", "train_batch_size", "rank")
+COMPILED = ("resolution", "smaller_resolutions", "train_batch_size", "rank")
 
 
 class Source:

@@ -28,7 +28,7 @@ INERT = {"output_dir", "work_dir", "report_to", *SCORERS, *OF_THE_NODE}
 
 
 def parser() -> Parser:
-    parser = Parser(prog=f"python -m {__name__}", usage="%(prog)s DATASET RESULTS [FLAGS]", description=__doc__)
+    parser = Parser(prog="dreamfleet quality", usage="%(prog)s DATASET RESULTS [FLAGS]", description=__doc__)
     parser.add_argument("dataset", metavar="DATASET", help="The folder that holds prompts_and_classes.txt.")
     parser.add_argument("results", metavar="RESULTS", help="A folder for the runs.")
     parser.add_argument("--retry_failed", action="store_true", help="Try again the runs that failed in training.")

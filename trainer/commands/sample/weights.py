@@ -20,7 +20,7 @@ from ...state.record import read_record
 from .. import export
 
 BASE = "pretrained_model_name_or_path"
-OF_TRAINING_ONLY = ("work_dir", "mask_data_dir", "pretrained_lora_name_or_path")
+OF_TRAINING_ONLY = ("work_dir", "mask_data_dir", "validation_data_dir", "pretrained_lora_name_or_path")
 """Locations that a sample can do without, and that may be gone by now."""
 OTHER_PHOTOS = {"subjects": (), "dataset_name": None, "train_data_dir": None}
 

@@ -41,7 +41,7 @@ def combine(given: Choices, script: Script | None) -> Choices:
     if prompts := choices.pop("sample_prompts", None):
         choices.setdefault("validation_prompt", prompts._replace(value=read_prompts(Path(prompts.path()))))
         choices.setdefault("num_validation_images", prompts._replace(value="1"))
-    if size := choices.get("resolution"):
+    if (size := choices.get("resolution")) and (script or size.origin.lower().endswith(".toml")):
         choices["resolution"] = _square(size)
     if script and (warmup := choices.get("lr_warmup_steps")) and re.fullmatch(r"0?\.\d+", warmup.word):
         choices["lr_warmup_steps"] = _share_of_run(warmup, choices)

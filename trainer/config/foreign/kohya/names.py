@@ -178,7 +178,7 @@ KOHYA: dict[str, Fate] = {
     ),
     **_refused("photos are only cropped and flipped. Leave it out", "color_aug face_crop_aug_range="),
     **_refused("captions come from files beside the photos, or from a metadata.jsonl", "dataset_class= in_json="),
-    **_refused("no photo is held out. Previews are scored instead: see --validation_prompt", "validation_split=0"),
+    **_refused("put the photos to hold out in a folder, and give that as --validation_data_dir", "validation_split=0"),
     **_refused(
         "only a plain LoRA is trained, on the layers that --lora_layers names. Leave it out",
         "network_args= network_multiplier=1 scale_weight_norms=0",
