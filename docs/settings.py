@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from trainer.config.documents import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from trainer.config.fields import GROUPS, SETTINGS, Setting
 from trainer.config.foreign.fates import Combined, Fate, Ignored, Refused, Renamed
-from trainer.config.foreign.kohya.names import KOHYA
+from trainer.config.foreign.kohya import KOHYA
 from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS
 from trainer.config.text import MIB
 

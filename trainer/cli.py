@@ -77,7 +77,7 @@ def _overview() -> str:
     return f"""\
 usage: dreamfleet [COMMAND] [FLAGS]
 
-DreamBooth fine-tuning of Flux and Stable Diffusion as a cluster job. Flags with no command mean `train`:
+DreamBooth fine-tuning of diffusion and flow models as a cluster job. Flags with no command mean `train`:
 
   dreamfleet --pretrained_model_name_or_path MODEL --instance_data_dir PHOTOS \\
              --instance_prompt "a photo of sks dog" --output_dir OUTPUT

@@ -15,8 +15,9 @@ from trainer.cluster.signals import StopFlag
 from trainer.commands.batch.backlog import Backlog
 from trainer.commands.batch.slot import Slot
 from trainer.commands.batch.source import Source
-from trainer.config import Parser, load_settings
-from trainer.config.runs import read_shared
+from trainer.config import Parser
+from trainer.parsing import load_settings
+from trainer.parsing.runs import read_shared
 from trainer.state.record import RECORD, Record
 
 

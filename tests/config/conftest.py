@@ -2,7 +2,8 @@ import shlex
 
 import pytest
 
-from trainer.config import Parser, parse
+from trainer.config import Parser
+from trainer.parsing import parse
 
 REQUIRED = {
     "pretrained_model_name_or_path": "model",

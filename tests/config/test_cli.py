@@ -7,8 +7,8 @@ import pytest
 
 from trainer import __version__
 from trainer.cli import COMMANDS, main, split_command
-from trainer.config import load_settings
 from trainer.config.fields import GROUPS, SETTINGS
+from trainer.parsing import load_settings
 
 ROOT = Path(__file__).parents[2]
 

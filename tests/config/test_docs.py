@@ -17,9 +17,9 @@ from trainer.commands import quality
 from trainer.commands.batch import launcher, survey
 from trainer.config import Parser
 from trainer.config.fields import SETTINGS
-from trainer.config.foreign.translation import translate
-from trainer.config.sources import read_flags
 from trainer.data import captions, decoding, folders
+from trainer.parsing.sources import read_flags
+from trainer.parsing.translation import translate
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,9 +9,9 @@ import pytest
 
 from trainer.base.errors import BadInput
 from trainer.config.fields import SETTINGS
-from trainer.config.foreign.configs import FILES
 from trainer.config.foreign.fates import Renamed
 from trainer.config.foreign.names import ACCELERATE, BY_PREFIX, DIFFUSERS, fate_of
+from trainer.parsing.configs import FILES
 
 words = str.split
 

@@ -11,7 +11,7 @@ from tests.harness import job_for, train
 from trainer.base.errors import BadInput
 from trainer.config.fields import SETTINGS
 from trainer.config.foreign.fates import Ignored, Refused, Renamed
-from trainer.config.foreign.kohya.names import KOHYA
+from trainer.config.foreign.kohya import KOHYA
 from trainer.config.foreign.names import ACCELERATE, DIFFUSERS, fate_of
 from trainer.data import prompts
 
@@ -84,7 +84,7 @@ def test_ignored_and_refused_flags_are_named(load, caplog):
             {"adam_beta2": 0.99, "prodigy_safeguard_warmup": True, "prodigy_use_bias_correction": False},
         ),
         (f"{LORA} --v_parameterization", {"prediction_type": "v_prediction"}),
-        (FLUX, {"guidance_scale": 3.5, "timestep_shift": 3, "weighting_scheme": "none"}),
+        (f"{FLUX} --model_type flux", {"guidance_scale": 3.5, "timestep_shift": 3, "weighting_scheme": "none"}),
         (
             f"{FLUX} --timestep_sampling shift --discrete_flow_shift 3.1582 --sigmoid_scale 1.3",
             {"timestep_shift": 3.1582, "weighting_scheme": "logit_normal", "logit_std": 1.3},
@@ -112,6 +112,7 @@ def test_a_command_means_what_it_means_to_kohya(load, command, expected):
         (f"{LORA} --resolution 512,768", "--aspect_ratio_buckets 768,512"),
         (f"{LORA} --lr_warmup_steps 0.1 --max_train_epochs 3", "Give it in steps"),
         ("train_network.py --clip_skip 2", "last layer"),
+        (f"{FLUX} --model_type chroma", "not translated"),
         ("sdxl_train_textual_inversion.py", "no embedding"),
     ],
 )

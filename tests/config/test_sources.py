@@ -6,7 +6,7 @@ import json
 import pytest
 
 from trainer.base.errors import BadInput
-from trainer.config import parse
+from trainer.parsing import parse
 
 
 def test_flags_beat_variables_which_beat_the_file(load, write):

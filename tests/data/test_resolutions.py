@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tests.data.test_dataset import SHAPES, instances, job, photos
 from tests.harness import job_for, master_weights, train
 from trainer.base.errors import BadInput
-from trainer.config import load_settings
 from trainer.data import Dataset, Subject
+from trainer.parsing import load_settings
 from trainer.state.identity import recipe_changes
 
 SIDES = (512, 768, 1024)

@@ -10,9 +10,10 @@ import yaml
 from ..base.errors import Exit, Failure
 from ..cluster.placement import Placement
 from ..cluster.sources import find_placement
-from ..config import Parser, parse
+from ..config import Parser
 from ..data import forgetting
 from ..job import Job
+from ..parsing import parse
 from ..plan import summary
 from ..plan.deepspeed import deepspeed_config
 from ..plan.memory import GIB

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def main(argv: list[str]) -> int:
     with stop_on_signals(last_act=True) as stop:
-        from ..config import load_settings
+        from ..parsing import load_settings
         from .launch import refuse_together, train
 
         try:

@@ -2,4 +2,3 @@
 
 from .flags import Parser
 from .settings import Settings
-from .sources import load_settings, parse

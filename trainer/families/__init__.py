@@ -1,6 +1,7 @@
 """The model families, one folder each. docs/families.md says what a folder holds."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
 from .spec import Spec
 
@@ -18,3 +19,8 @@ NAMES = (
     "krea2",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
+
+
+def demo_family() -> str:
+    """The one that `demo` and `doctor` train. A family offers itself by having a demo.py."""
+    return next(name for name in NAMES if find_spec(f".{name}.demo", __name__))

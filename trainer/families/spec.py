@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
-from .naming import VAE, Config, Place, Section
+from .kohya import KohyaScripts
+from .naming import VAE, Config, Place, Scheme, Section
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -68,6 +69,9 @@ class Spec:
     defaults: Mapping[str, Any]
     distilled: Mapping[str, Any] = {}
     """What differs for the family's few-step model."""
+    kohya_scripts: KohyaScripts | None = None
+    other_lora_schemes: tuple[Scheme, ...] = ()
+    """How LoRAs that are neither kohya's nor diffusers' name the denoiser's layers."""
 
     @property
     def tokenizers(self) -> tuple[str, ...]:

@@ -18,7 +18,6 @@ from ..base.errors import BadInput
 from ..base.seeds import derive_seed
 from ..config import Settings
 from ..families import naming
-from ..families.flux import xlabs
 from . import prediction
 from .cache import make_once
 from .headers import FLOATS, TensorFile, TensorInfo
@@ -129,9 +128,10 @@ def _known_layers(model: Model) -> dict[str, Layer]:
     for name, layer in list(known.items()):
         known[re.sub("^lora_te1?_", "lora_te_" if name.startswith("lora_te1") else "lora_te1_", name)] = layer
         known[name.replace("lora_unet_", "diffusion_model_")] = layer
-    for layer in layers(model, model.denoiser, xlabs.place):
-        for prefix in ("", "diffusion_model."):
-            known.setdefault(flatten(prefix + layer.path), layer)
+    for scheme in (naming.unchanged, *model.spec.other_lora_schemes):
+        for layer in layers(model, model.denoiser, scheme):
+            for prefix in ("", "diffusion_model."):
+                known.setdefault(flatten(prefix + layer.path), layer)
     for layer in layers(model, model.denoiser, naming.unchanged):
         for prefix in ("", f"{model.denoiser}.", f"lora_{model.denoiser}.", "base_model.model."):
             known[flatten(prefix + layer.path)] = layer

@@ -13,9 +13,9 @@ from ...base.storage.many import open_one_of_many
 from ...cluster.outcome import Outcome
 from ...cluster.signals import StopFlag
 from ...cluster.warm import ALONE
-from ...config.runs import Run
 from ...data import forgetting
 from ...job import Job
+from ...parsing.runs import Run
 from ...plan.prepare import prepare
 from ...report import trackers
 from ...state.liveness import is_alive

@@ -17,7 +17,7 @@ from ...cluster.sources import find_placement
 from ...cluster.warm import WarmWorker
 from ...config import Parser
 from ...config.groups.cluster import ClusterSettings
-from ...config.runs import read_shared
+from ...parsing.runs import read_shared
 from ..launch import require_gpus
 from .backlog import Backlog
 from .slot import Slot

@@ -7,7 +7,7 @@ from ...base.storage import is_remote, local_copy
 from ...base.storage.many import open_one_of_many
 from ...base.storage.scratch import cache_folder
 from ...config.choices import Choices
-from ...config.runs import Run, read_runs
+from ...parsing.runs import Run, read_runs
 
 SUFFIXES = (".yaml", ".yml", ".json")
 LOADED = (

@@ -15,8 +15,8 @@ from ...base.storage.many import open_one_of_many
 from ...cluster.sources import find_placement
 from ...cluster.warm import ALONE
 from ...config import Parser
-from ...config.runs import Run, read_shared
 from ...data import forgetting
+from ...parsing.runs import Run, read_shared
 from ...plan import summary
 from ...plan.prepare import prepare
 from ...report.comparison import write_comparison

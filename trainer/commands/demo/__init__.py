@@ -4,14 +4,17 @@ import io
 import logging
 import math
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from ...base.errors import BadInput, Exit
 from ...base.storage import local_copy, open_with_retries, work_folders
 from ...base.storage.clashes import existing
 from ...cluster.gpus import visible_gpus
-from ...config import Parser, Settings, parse
+from ...config import Parser, Settings
 from ...data import Subject, gather_subjects
+from ...families import demo_family
+from ...parsing import parse
 from ...state.record import read_record
 from ..train import launch
 from .pictures import draw_subject
@@ -49,7 +52,7 @@ DEFAULTS = {
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
         prog="dreamfleet demo",
-        description="Teach a miniature Flux a drawn robot, or the photos in --instance_data_dir. Needs no network.",
+        description="Teach a miniature model a drawn robot, or the photos in --instance_data_dir. Needs no network.",
     )
     settings, _ = parse(argv, parser, defaults=DEFAULTS | {"nproc_per_node": 1 if visible_gpus() else 2})
     settings = settings.with_defaults(train_batch_size=_photos_per_pass(settings))
@@ -61,12 +64,12 @@ def main(argv: Sequence[str]) -> int:
     if settings.pretrained_model_name_or_path == MADE_HERE:
         _refuse_earlier_demo(settings.output_dir)
 
-    log.info("Building an untrained miniature Flux")
-    from ...families.flux.demo import write_base  # only now: they import torch, and a mistake should not wait for that
-    from .sheet import before_and_after
+    log.info("Building an untrained miniature model")
+    from .sheet import before_and_after  # only now: it imports torch, and a mistake should not wait for that
 
     if settings.pretrained_model_name_or_path == MADE_HERE:
-        settings = settings.replace(pretrained_model_name_or_path=str(write_base(work_dir / MODEL)))
+        base = import_module(f"...families.{demo_family()}.demo", __package__).write_base(work_dir / MODEL)
+        settings = settings.replace(pretrained_model_name_or_path=str(base))
     if code := launch(settings):
         return code
 

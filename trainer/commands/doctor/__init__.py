@@ -14,7 +14,8 @@ from ...cluster.ending import coordinated
 from ...cluster.rendezvous import Rendezvous
 from ...cluster.signals import stop_on_signals
 from ...cluster.supervisor import module_command, run_workers
-from ...config import Parser, parse
+from ...config import Parser
+from ...parsing import parse
 from ..launch import check_gpus, place
 from .findings import Finding, collect, show
 from .node import check_node

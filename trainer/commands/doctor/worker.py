@@ -25,10 +25,10 @@ def probe_and_prepare(stop: StopFlag, folder: str) -> None:
     """Also write the model and the photos for a rehearsal, while torch is imported."""
     probe(stop, folder)
     if os.environ["LOCAL_RANK"] == "0":
-        from ...families import miniature
+        from ...families import demo_family, miniature
         from ..demo.pictures import draw_subject
 
-        miniature.build("flux", Path(folder, "model"))
+        miniature.build(miniature.modules()[demo_family()].KINDS[0], Path(folder, "model"))
         draw_subject(Path(folder, "photos"), side=48)
 
 

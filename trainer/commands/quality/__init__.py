@@ -12,9 +12,9 @@ from ...base.storage.folder import replace_file
 from ...cluster.sources import find_placement
 from ...cluster.warm import ALONE
 from ...config import Parser, Settings
-from ...config.runs import OF_THE_NODE, read_runs, read_shared
 from ...job import Job
 from ...models import open_model
+from ...parsing.runs import OF_THE_NODE, read_runs, read_shared
 from ...plan.prepare import prepare
 from ...state.identity import photos_digest
 from ...state.ranking import read_ranking

@@ -1,1 +1,1 @@
-"""Commands and configs that were written for diffusers' and kohya's scripts, `accelerate launch` and DeepSpeed."""
+"""What becomes of each flag of diffusers' and kohya's scripts and of `accelerate launch`."""

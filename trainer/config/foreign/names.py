@@ -1,7 +1,7 @@
 """What becomes of each flag of diffusers' scripts and `accelerate launch` that is not itself a setting."""
 
 from .fates import CACHED, SECRET, Fate, Ignored, Refused, Renamed
-from .kohya.names import KOHYA
+from .kohya import KOHYA
 
 FSDP = "FSDP is not supported, and ZeRO does the same"
 _FP8 = "fp8 is only for a LoRA's frozen base. Use --fp8_matmul for speed, or --fp8_base to save memory"

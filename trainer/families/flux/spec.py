@@ -1,5 +1,7 @@
+from ..kohya import JOINT_LAYERS, KohyaScripts
 from ..naming import CLIP_L, T5, Config, Place, Section, rename, stack
 from ..spec import JOINT_ATTENTION, Configs, Shapes, Spec
+from . import xlabs
 
 ENDS = {
     "x_embedder": "img_in",
@@ -46,6 +48,7 @@ class TwoStreamSpec(Spec):
 
     blocks = r"(single_)?transformer_blocks\.\d+"
     packing = 2
+    other_lora_schemes = (xlabs.place,)
 
     def original_place(self, name: str, config: Config) -> Place:
         table = {"transformer_blocks": DOUBLE, "single_transformer_blocks": SINGLE}.get(name.partition(".")[0], ENDS)
@@ -70,6 +73,15 @@ class FluxSpec(TwoStreamSpec):
         "lora_layers": f"{JOINT_ATTENTION},ff.net.0.proj,ff.net.2,ff_context.net.0.proj,ff_context.net.2",
     }
     distilled = {"max_sequence_length": 256, "num_inference_steps": 4, "validation_guidance_scale": 0.0}
+    kohya_scripts = KohyaScripts(
+        lora="flux_train_network.py",
+        full=("flux_train.py",),
+        network_module="networks.lora_flux",
+        lora_layers=f"{JOINT_LAYERS},norm.linear,proj_mlp,proj_out",
+        defaults={"guidance_scale": "3.5", "weighting_scheme": "none"},
+        model_type="flux",
+        takes_timestep_sampling=True,
+    )
 
     def is_distilled(self, model: Configs) -> bool:
         return not model.config("transformer").get("guidance_embeds", False)

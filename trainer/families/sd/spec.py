@@ -1,3 +1,4 @@
+from ..kohya import UNET_LAYERS, KohyaScripts
 from ..naming import DENOISER, VAE, Config, Place, Section, clip, open_clip
 from ..spec import ATTENTION, Configs, Shapes
 from ..unet import UNetSpec, context_width
@@ -17,6 +18,14 @@ class StableDiffusionSpec(UNetSpec):
         "validation_guidance_scale": 7.5,
         "lora_layers": ATTENTION,
     }
+    kohya_scripts = KohyaScripts(
+        lora="train_network.py",
+        full=("train_db.py", "fine_tune.py"),
+        network_module="networks.lora",
+        lora_layers=UNET_LAYERS,
+        with_text_encoder=("train_db.py",),
+        takes_clip_skip=True,
+    )
 
     def resolution(self, model: Configs) -> int:
         """The first SD 1.x configs say 32 for a model trained at 64. The stock pipeline corrects them too."""

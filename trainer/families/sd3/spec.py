@@ -1,3 +1,4 @@
+from ..kohya import JOINT_LAYERS, KohyaScripts
 from ..naming import CLIP_L, DENOISER, T5, VAE, Config, Place, Section, clip, rename, stack
 from ..spec import JOINT_ATTENTION, Configs, Spec
 
@@ -45,6 +46,14 @@ class StableDiffusion3Spec(Spec):
         "precondition_outputs": True,
         "lora_layers": JOINT_ATTENTION,
     }
+    kohya_scripts = KohyaScripts(
+        lora="sd3_train_network.py",
+        full=("sd3_train.py",),
+        network_module="networks.lora_sd3",
+        lora_layers=JOINT_LAYERS,
+        defaults={"weighting_scheme": "none", "timestep_shift": "1", "precondition_outputs": "true"},
+        negates_logit_mean=True,
+    )
 
     def activations(self, model: Configs, pixels: int, text_tokens: int, *, frozen: bool) -> tuple[float, float]:
         """A second attention saves half as much again as its block."""

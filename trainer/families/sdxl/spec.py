@@ -1,3 +1,4 @@
+from ..kohya import UNET_LAYERS, KohyaScripts
 from ..naming import DENOISER, VAE, Config, Section, clip, open_clip
 from ..spec import ATTENTION, Configs, Shapes
 from ..unet import UNetSpec, context_width
@@ -18,6 +19,9 @@ class StableDiffusionXLSpec(UNetSpec):
         "validation_guidance_scale": 5.0,
         "lora_layers": ATTENTION,
     }
+    kohya_scripts = KohyaScripts(
+        lora="sdxl_train_network.py", full=("sdxl_train.py",), network_module="networks.lora", lora_layers=UNET_LAYERS
+    )
 
     def kohya_metadata(self, model: Configs) -> dict[str, str]:
         return {"modelspec.architecture": "stable-diffusion-xl-v1-base/lora", "ss_base_model_version": "sdxl_base_v1-0"}

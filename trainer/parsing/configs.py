@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from ...base.errors import BadInput
-from ..choices import Choices, agree, choose
+from ..base.errors import BadInput
+from ..config.choices import Choices, agree, choose
 from .accelerate import read_accelerate
 from .deepspeed import read_deepspeed
 

@@ -1,36 +1,8 @@
-"""kohya's scripts, and what becomes of each of their flags that is not itself a setting."""
+"""What becomes of each flag of kohya's scripts that is not itself a setting."""
 
-from pathlib import PureWindowsPath
-from typing import NamedTuple
+from .fates import CACHED, SECRET, Combined, Fate, Ignored, Refused, Renamed
 
-from ..fates import CACHED, SECRET, Combined, Fate, Ignored, Refused, Renamed
-
-
-class Script(NamedTuple):
-    is_lora: bool
-    architecture: str = ""
-    """unet, flux or sd3, where the command tells."""
-    name: str = ""
-
-
-_SCRIPTS = {
-    "train_network.py": (True, "unet"),
-    "sdxl_train_network.py": (True, "unet"),
-    "flux_train_network.py": (True, "flux"),
-    "sd3_train_network.py": (True, "sd3"),
-    "train_db.py": (False, "unet"),
-    "fine_tune.py": (False, "unet"),
-    "sdxl_train.py": (False, "unet"),
-    "flux_train.py": (False, "flux"),
-    "sd3_train.py": (False, "sd3"),
-}
-MODULES = {"networks.lora": "unet", "networks.lora_flux": "flux", "networks.lora_sd3": "sd3"}
 LISTS = {"optimizer_args", "lr_scheduler_args", "base_weights_multiplier"}
-
-
-def script_of(path: str) -> Script | None:
-    name = PureWindowsPath(path).name.lower()  # which takes both kinds of slash
-    return Script(*_SCRIPTS[name], name) if name in _SCRIPTS else None
 
 
 def _ignored(why: str, flags: str) -> dict[str, Fate]:
@@ -86,6 +58,7 @@ KOHYA: dict[str, Fate] = {
     "dataset_config": Combined("`--subjects`, and the settings that the file's subsets share"),
     "discrete_flow_shift": Combined(_NOISE),
     "max_train_epochs": Combined("`--num_train_epochs`, which then beats `--max_train_steps`"),
+    "model_type": Combined("Nothing: any but kohya's default is refused"),
     "network_module": Combined("`--method lora`. Modules that are not a plain LoRA are refused"),
     "optimizer_args": Combined("The `--adam_` and `--prodigy_` settings"),
     "optimizer_type": Combined("`--optimizer` and `--use_8bit_adam`"),
@@ -194,7 +167,6 @@ KOHYA: dict[str, Fate] = {
         "lr_decay_steps=0 lr_scheduler_min_lr_ratio=0 lr_scheduler_type=",
     ),
     **_refused("ControlNets are not supported. Leave it out", "controlnet_model_name_or_path="),
-    **_refused("only FLUX.1 commands are translated. For another model, use the flags in --help", "model_type=flux"),
     **_refused("`dreamfleet plan` shows the settings and photos without training", "debug_dataset output_config"),
     **_refused("the result always says how it was trained, prompts included. Leave it out", "no_metadata"),
 }

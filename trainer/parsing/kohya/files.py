@@ -6,16 +6,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ....base.errors import BadInput
-from ...choices import Choice, Choices, agree, choose, overlay
-from ...documents import MAX_BYTES, read_json, read_toml
-from ...fields import SETTINGS
-from ...spelling import canonical, suggest
-from ...text import read_text
-from ..fates import Ignored, Renamed
-from ..names import fate_of
+from ...base.errors import BadInput
+from ...config.choices import Choice, Choices, agree, choose, overlay
+from ...config.documents import MAX_BYTES, read_json, read_toml
+from ...config.fields import SETTINGS
+from ...config.foreign.fates import Ignored, Renamed
+from ...config.foreign.kohya import KOHYA
+from ...config.foreign.names import fate_of
+from ...config.spelling import canonical, suggest
+from ...config.text import read_text
 from ..translation import translate
-from .names import KOHYA
 
 log = logging.getLogger(__name__)
 

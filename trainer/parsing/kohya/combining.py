@@ -4,10 +4,10 @@ import logging
 import re
 from pathlib import Path
 
-from ....base.errors import BadInput
-from ...choices import Choice, Choices, choose
+from ...base.errors import BadInput
+from ...config.choices import Choice, Choices, choose
 from .files import read_prompts
-from .names import MODULES, Script
+from .scripts import FAMILIES, MODULES, Script
 
 log = logging.getLogger(__name__)
 
@@ -97,11 +97,13 @@ def _network(choices: Choices, script: Script | None) -> None:
         if module.word not in MODULES:
             raise BadInput(f"{module.cite()} is refused: only a plain LoRA is trained, as by {', '.join(MODULES)}.")
         choose(choices, "method", module._replace(value="lora"))
+    if (kind := choices.pop("model_type", None)) and kind.word not in {each.model_type for each in FAMILIES}:
+        raise BadInput(f"{kind.cite()} is refused: its commands are not translated. Use the flags in --help.")
     skip = choices.pop("clip_skip", None)
     if skip and skip.word not in ("0", "1"):
-        if not (script and script.name.startswith(("sdxl", "flux", "sd3"))):
-            raise BadInput(f"{skip.origin} is refused: SD is trained on CLIP's last layer. Leave it out.")
-        log.info("Ignoring %s: kohya's scripts use it only for SD 1.x and 2.x.", skip.origin)
+        if not (script and script.family) or script.family.takes_clip_skip:
+            raise BadInput(f"{skip.origin} is refused: this model is trained on CLIP's last layer. Leave it out.")
+        log.info("Ignoring %s: kohya's script for this model does not use it.", skip.origin)
     if saved := choices.pop("save_model_as", None):
         if saved.word in ("ckpt", "pt"):
             log.info("Ignoring %s: weights are always written as safetensors.", saved.cite())
@@ -110,23 +112,24 @@ def _network(choices: Choices, script: Script | None) -> None:
 
 
 def _noise_levels(choices: Choices, script: Script | None) -> None:
-    architecture = script.architecture if script else ""
+    family = script.family if script else None
     if script and (scheme := choices.get("weighting_scheme")) and scheme.word == "uniform":
         choices["weighting_scheme"] = scheme._replace(value="none")
-    if architecture == "sd3" and (mean := choices.get("logit_mean")):  # its script counts from the other end
+    if family and family.negates_logit_mean and (mean := choices.get("logit_mean")):
         choices["logit_mean"] = mean._replace(value=f"-{mean.word}".removeprefix("--"))
     given: Choices = {
         name: choices.pop(name)
         for name in ("timestep_sampling", "discrete_flow_shift", "sigmoid_scale")
         if name in choices
     }
-    if architecture in ("unet", "sd3") and given:
-        log.info("Ignoring %s: for FLUX.1 only.", " and ".join(choice.origin for choice in given.values()))
-    elif architecture == "flux" or given:
-        _flux_noise_levels(choices, given)
+    if family.takes_timestep_sampling if family else given:
+        _timestep_sampling(choices, given)
+    elif given:
+        origins = " and ".join(choice.origin for choice in given.values())
+        log.info("Ignoring %s: kohya's script for this model has no use for that.", origins)
 
 
-def _flux_noise_levels(choices: Choices, given: Choices) -> None:
+def _timestep_sampling(choices: Choices, given: Choices) -> None:
     sampling = given.pop("timestep_sampling", Choice("sigma", "kohya's default for --timestep_sampling"))
     if sampling.word not in ("sigma", *_SAMPLINGS):
         raise BadInput(f"{sampling.origin} should be one of sigma, {', '.join(_SAMPLINGS)}.")

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ..base.errors import BadInput
-from .choices import Choice, Choices, choose, overlay, validate
-from .documents import read_mapping
-from .fields import SETTINGS
-from .groups.cluster import ClusterSettings
-from .settings import Settings
+from ..config.choices import Choice, Choices, choose, overlay, validate
+from ..config.documents import read_mapping
+from ..config.fields import SETTINGS
+from ..config.groups.cluster import ClusterSettings
+from ..config.settings import Settings
+from ..config.spelling import canonical, suggest
 from .sources import from_variables, is_known, locate, merge, read_flags
-from .spelling import canonical, suggest
 
 MAX_RUNS = 10_000
 OF_THE_NODE = ClusterSettings.model_fields.keys() - {"max_idle_restarts"}

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput
-from .choices import Choice, Choices, choose, overlay, validate
-from .documents import parse_yaml, read_mapping, read_yaml
-from .fields import SETTINGS
-from .flags import Parser, add_settings
-from .foreign.configs import FILES, with_foreign_configs
-from .foreign.kohya.combining import combine
-from .foreign.kohya.defaults import recognise, with_kohya_defaults
-from .foreign.kohya.files import take_config, with_dataset_config
-from .foreign.names import fate_of
-from .foreign.translation import add_foreign_flags, from_script, translate
-from .paths import expand_variables
-from .settings import Settings
-from .spelling import canonical, suggest
+from ..config.choices import Choice, Choices, choose, overlay, validate
+from ..config.documents import parse_yaml, read_mapping, read_yaml
+from ..config.fields import SETTINGS
+from ..config.flags import Parser, add_settings
+from ..config.foreign.names import fate_of
+from ..config.paths import expand_variables
+from ..config.settings import Settings
+from ..config.spelling import canonical, suggest
+from .configs import FILES, with_foreign_configs
+from .kohya.combining import combine
+from .kohya.defaults import with_kohya_defaults
+from .kohya.files import take_config, with_dataset_config
+from .kohya.scripts import recognise
+from .translation import add_foreign_flags, from_script, translate
 
 PREFIX = "DREAMFLEET_"
 # Kubernetes gives every pod such variables for each Service whose name begins with "dreamfleet".

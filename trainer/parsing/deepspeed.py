@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import BadInput
-from ..choices import Choice, Choices, choose
-from ..documents import read_json
+from ..base.errors import BadInput
+from ..config.choices import Choice, Choices, choose
+from ..config.documents import read_json
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ...base.errors import BadInput
-from ..choices import Choice, Choices, choose
-from ..fields import SETTINGS
-from ..flags import Parser, Switch
-from ..spelling import canonical
-from .fates import Combined, Fate, Ignored, Refused, Renamed
-from .kohya.names import LISTS, script_of
-from .names import ACCELERATE, DIFFUSERS, FSDP, SHORT, fate_of
+from ..base.errors import BadInput
+from ..config.choices import Choice, Choices, choose
+from ..config.fields import SETTINGS
+from ..config.flags import Parser, Switch
+from ..config.foreign.fates import Combined, Fate, Ignored, Refused, Renamed
+from ..config.foreign.kohya import LISTS
+from ..config.foreign.names import ACCELERATE, DIFFUSERS, FSDP, SHORT, fate_of
+from ..config.spelling import canonical
+from .kohya.scripts import script_of
 
 log = logging.getLogger(__name__)
 

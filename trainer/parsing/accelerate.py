@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import BadInput
-from ..choices import Choice, Choices, choose
-from ..documents import read_mapping
-from ..fields import SETTINGS
-from ..spelling import canonical, suggest
-from .kohya.names import KOHYA
-from .names import ACCELERATE, fate_of
+from ..base.errors import BadInput
+from ..config.choices import Choice, Choices, choose
+from ..config.documents import read_mapping
+from ..config.fields import SETTINGS
+from ..config.foreign.kohya import KOHYA
+from ..config.foreign.names import ACCELERATE, fate_of
+from ..config.spelling import canonical, suggest
 from .translation import translate
 
 _SECTIONS = {"deepspeed", "dynamo", "fp8", "fsdp", "megatron_lm", "mpirun", "parallelism"}
