@@ -44,8 +44,9 @@ class Graphed:
         with torch.cuda.stream(_stream()):
             result = self._function(*args, **kwargs)  # does the work, and lets libraries set themselves up here
         graph, neighbour = torch.cuda.CUDAGraph(), next(iter(_graphs), None)
+        pool = neighbour.pool() if neighbour else None
         # "thread_local": a checkpoint may be leaving the GPU on another thread meanwhile.
-        with torch.cuda.graph(graph, neighbour and neighbour.pool(), _stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, _stream(), capture_error_mode="thread_local"):
             self._recordings[key] = Recording(graph, inputs, self._function(*args, **kwargs))
         _graphs.add(graph)
         return result

@@ -2,9 +2,11 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 
 from PIL import Image
@@ -59,16 +61,20 @@ class History:
         files: dict[str, list[str]] = {}
         for row, (prompt, images) in enumerate(pictures.items()):
             files[prompt] = [f"samples/step-{step:06}/{row}-{column}.png" for column in range(len(images))]
-            for name, image in zip(files[prompt], images, strict=True):
-                replace_file(self.output.folder / _thumbnail_of(name), thumbnail(image))
-                with disk_errors(self.output.folder / name):
-                    image.save(self.output.folder / name, compress_level=1)
-                self.output.publish(name, _thumbnail_of(name))
+        names = [name for row in files.values() for name in row]
+        with ThreadPoolExecutor() as encoders:  # the GPU waits meanwhile
+            list(encoders.map(self._write_picture, names, chain(*pictures.values())))
+        self.output.publish(*(each for name in names for each in (name, _thumbnail_of(name))))
         if "held_out_loss" in scores:
             self.metrics.amend(step, held_out_loss=scores["held_out_loss"])
         self.previews.append(Preview(step=step, pictures=files, scores=scores, held_out=self.held_out))
         self._previews.append(self.previews[-1].model_dump(exclude_none=True))
         self._verdict = judge(self.previews)
+
+    def _write_picture(self, name: str, image: Image.Image) -> None:
+        replace_file(self.output.folder / _thumbnail_of(name), thumbnail(image))
+        with disk_errors(self.output.folder / name):
+            image.save(self.output.folder / name, compress_level=1)
 
     def find_thumbnail(self, name: str) -> Path | None:
         """Training does not wait out an outage for this: the next sync asks again."""

@@ -82,7 +82,11 @@ def _fed_forward(norm: Any, ff: Any, tokens: Tensor, shift: Tensor, scale: Tenso
 
 
 def _activated(layer: nn.Module, tokens: Tensor) -> Tensor:
-    return F.gelu(*project(tokens, [layer]), approximate="tanh")
+    """With no gradient to keep the product for, cuBLAS applies the GELU as it writes it."""
+    if type(layer) is nn.Linear and tokens.is_cuda and not torch.is_grad_enabled():
+        rows = torch._addmm_activation(layer.bias, tokens.flatten(0, 1), layer.weight.T, use_gelu=True)
+        return rows.unflatten(0, tokens.shape[:2])
+    return F.gelu(project(tokens, [layer])[0], approximate="tanh")
 
 
 def _of_both(layer: Any, left: Tensor, right: Tensor) -> Tensor:

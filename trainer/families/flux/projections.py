@@ -20,7 +20,7 @@ def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     if not all(map(_is_plain_lora, layers)):
         return [layer(tokens) for layer in layers]
     down = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers])
-    ups = [layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER] for layer in layers]
+    ups = [_scaled(layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER]) for layer in layers]
     bases = [layer.base_layer for layer in layers]
     if all(type(base) is nn.Linear for base in bases):
         frozen = [base.weight for base in bases] + [base.bias for base in bases]
@@ -28,6 +28,10 @@ def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
         return [output.unflatten(0, tokens.shape[:-1]) for output in outputs]
     lows = F.linear(tokens, down).split([up.shape[1] for up in ups], dim=-1)
     return [base(tokens) + F.linear(low, up) for base, low, up in zip(bases, lows, ups, strict=True)]
+
+
+def _scaled(weight: Tensor, scale: float) -> Tensor:
+    return weight if scale == 1 else weight * scale
 
 
 def _is_plain_lora(layer: nn.Module) -> bool:
