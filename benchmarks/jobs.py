@@ -21,7 +21,7 @@ from trainer.report.journal import read_rows
 from trainer.state.output import METRICS
 
 from .cases import PROMPT
-from .measure import measure
+from .measure import _gpu_memory, measure
 from .outside import record, timed_lines
 
 EXAMPLE = Path(__file__).parents[1] / "examples/flux-lora.yaml"
@@ -36,6 +36,7 @@ UNITS = {"h": 3600, "min": 60, "s": 1}
 class Timed:
     lines: list[tuple[float, str]]
     steps: list[float]
+    peak_gpu_gib: float = 0
 
     def at(self, words: str) -> float:
         return next(seconds for seconds, line in self.lines if words in line)
@@ -57,7 +58,12 @@ class Timed:
         told = next(line for _, line in self.lines if "] Took " in line)
         said = re.findall(rf"({'|'.join(PARTS)}) ([^,)]+)", told)
         parts = {part: sum(int(n) * UNITS[unit] for n, unit in re.findall(r"(\d+) (\w+)", time)) for part, time in said}
-        return {"seconds": self.lines[-1][0], "seconds_per_step": self.step, "parts": parts}
+        return {
+            "seconds": self.lines[-1][0],
+            "seconds_per_step": self.step,
+            "parts": parts,
+            "peak_gpu_gib": self.peak_gpu_gib,
+        }
 
 
 @dataclass
@@ -109,19 +115,19 @@ class Jobs:
         for folder in (output, pod if cold or name.endswith("cold") else pod / "work"):
             shutil.rmtree(folder, ignore_errors=True)
         arguments = ["train", "--rank=16", "--dino_model=none", "--clip_model=none", f"--instance_prompt={PROMPT}"]
-        arguments += [f"--pretrained_model_name_or_path={self.model}", f"--instance_data_dir={self._photos()}"]
+        arguments += [f"--pretrained_model_name_or_path={self.model}", f"--instance_data_dir={self.photos}"]
         arguments += [f"--output_dir={output}", *flags, *self.flags]
-        lines = list(timed_lines(arguments, pod, self.results.with_name(f"{name}.log")))
-        return Timed(lines, [row["seconds"] for row in read_rows(output / METRICS)])
+        with _gpu_memory() as peak:
+            lines = list(timed_lines(arguments, pod, self.results.with_name(f"{name}.log")))
+        return Timed(lines, [row["seconds"] for row in read_rows(output / METRICS)], peak())
 
-    def _photos(self) -> Path:
-        folder = self.scratch / "photos"
-        if not folder.exists():
-            folder.mkdir()
-            for number, (shape, file) in enumerate(zip(SHAPES, cycle(sorted(self.photos.glob("*.jpg"))))):
-                width, height = (side * LONG_SIDE // max(shape) for side in shape)
-                ImageOps.fit(Image.open(file), (width, height)).save(folder / f"{number}.jpg", quality=95)
-        return folder
+
+def mixed_shapes(photos: Path, folder: Path) -> Path:
+    folder.mkdir()
+    for number, (shape, file) in enumerate(zip(SHAPES, cycle(sorted(photos.iterdir())))):
+        width, height = (side * LONG_SIDE // max(shape) for side in shape)
+        ImageOps.fit(Image.open(file), (width, height), bleed=number / 100).save(folder / f"{number}.jpg", quality=95)
+    return folder
 
 
 NAMES = {
@@ -138,13 +144,14 @@ NAMES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path, help="as `python -m benchmarks.architectures flux FOLDER` writes it")
-    parser.add_argument("photos", type=Path, help="a folder of JPEGs")
+    parser.add_argument("photos", type=Path)
     parser.add_argument("results", type=Path, help="its other entries are kept, and the logs go beside it")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
     parser.add_argument("--flags", type=shlex.split, default=[])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = Jobs(options.model, options.photos, options.results, options.flags, Path(scratch))
+        photos = mixed_shapes(options.photos, Path(scratch, "photos"))
+        jobs = Jobs(options.model, photos, options.results, options.flags, Path(scratch))
         for name in options.names or NAMES:
             NAMES[name](jobs, name)
 

@@ -44,7 +44,7 @@ def plan(full_size, photos, tmp_path):
     return plan
 
 
-@pytest.mark.parametrize("name", MEASURED)
+@pytest.mark.parametrize("name", [name for name in MEASURED if name in CASES])
 def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, name):
     case, result = CASES[name], MEASURED[name]
     prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}

@@ -17,8 +17,8 @@ from trainer.base.storage import open_store
 from trainer.cli import main
 from trainer.models import Model
 from trainer.models.single_file import write_single_file
+from trainer.plan.previews import preview_interval
 from trainer.state.status import read_status
-from trainer.train.previews import preview_interval
 
 from .acting import attempt, show
 

@@ -8,13 +8,14 @@ from typing import Any
 import yaml
 
 from ..base.errors import Exit, Failure
+from ..base.stopwatch import breakdown
 from ..cluster.placement import Placement
 from ..cluster.sources import find_placement
 from ..config import Parser
 from ..data import forgetting
 from ..job import Job
 from ..parsing import parse
-from ..plan import summary
+from ..plan import duration, summary
 from ..plan.deepspeed import deepspeed_config
 from ..plan.memory import GIB
 from ..plan.prepare import prepare
@@ -22,6 +23,8 @@ from .batch import survey
 from .launch import require_gpus
 
 log = logging.getLogger(__name__)
+
+ON_WHAT = " on H100s, without downloads or the network"
 
 
 def main(argv: Sequence[str]) -> int:
@@ -60,6 +63,7 @@ def _plan(job: Job, placement: Placement) -> dict[str, Any]:
         "layout": job.layout.model_dump(),
         "deepspeed": deepspeed_config(job.settings, job.layout) if job.layout.zero_stage else None,
         "memory": summary.memory(job),
+        "seconds": duration.predict(job),
     }
 
 
@@ -78,7 +82,8 @@ def _readable(job: Job, plan: dict[str, Any]) -> str:
             f"checkpoint: {memory['checkpoint_gib']:.2f} GiB in all, stored in {memory['checkpoint_seconds']:.0f} s "
             f"if each node writes {summary.STORING_RATE / GIB} GiB/s\n"
             f"network:    {memory['sent_per_step_gib']:.2f} GiB sent by each rank in a step, "
-            f"{memory['between_nodes_gib']:.2f} GiB from node to node"
+            f"{memory['between_nodes_gib']:.2f} GiB from node to node\n"
+            f"time:       {breakdown(plan['seconds']) + ON_WHAT if plan['seconds'] else 'depends on the host'}"
         ),
     }
     blocks = ("\n  ".join([f"{title}:", *body.splitlines()]) for title, body in sections.items())

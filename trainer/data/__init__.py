@@ -1,6 +1,6 @@
 """Find, check and read photos and captions, and decide which view of which photo each sample shows."""
 
-from .dataset import Dataset, Example, epoch_length, prompts
+from .dataset import Dataset, Example, count_views, epoch_length, prompts
 from .decoding import open_photo
 from .forgetting import forgetting, photo_cache
 from .gather import gather_subjects

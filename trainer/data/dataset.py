@@ -53,6 +53,15 @@ def own_views(photo: Photo, settings: Settings, multiple: int) -> list[View]:
     return [View.at(position, photo, size, flip) for flip in flips for position in positions]
 
 
+def count_views(subjects: Sequence[Subject], settings: Settings, multiple: int) -> int:
+    """About how many latents a long run needs. Class images count as square."""
+    photos = Counter((photo.width, photo.height) for subject in subjects for photo in subject.photos)
+    examples = {(photo.width, photo.height): photo for subject in subjects for photo in subject.photos}
+    crops = sum(count * len(set(own_views(examples[size], settings, multiple))) for size, count in photos.items())
+    classes = len({subject.class_dir for subject in subjects if subject.class_dir}) * settings.num_class_images
+    return (crops + classes * (1 + settings.random_flip)) * len(settings.resolutions)
+
+
 def showings(subjects: Sequence[Subject]) -> list[int]:
     """How often one pass shows each photo of each subject: their repeats, in lowest terms."""
     common = math.gcd(*(subject.repeats for subject in subjects))

@@ -122,6 +122,11 @@ class Spec:
         inputs = (pixels / model.multiple**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))
         return SAVED_BY_BLOCK * inputs, inputs
 
+    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
+        """The arithmetic of a forward pass, for each of `activations`' values: a block's layers, and its attention."""
+        width, tokens = self.width_and_depth(model.config(self.denoiser)) / blocks, pixels / model.multiple**2
+        return (24 * width + 4 * (tokens + text_tokens)) / SAVED_BY_BLOCK
+
     def width_and_depth(self, config: Config) -> float:
         """The values for each token that enter all blocks together."""
         blocks = config["num_layers"] + config.get("num_single_layers", 0)

@@ -12,6 +12,8 @@ SAVED_BY_RESNET = 7.5
 SAVED_BY_ATTENTION = 28.0
 SAVED_WHEN_FROZEN = 0.85
 """Its share of those: a frozen layer has no use for its input."""
+OPERATIONS_PER_VALUE = 1950
+"""In a forward pass, as counted for SD 1.5 and SDXL at their own sizes."""
 
 ENDS = {
     "time_embedding.linear_1": "time_embed.0",
@@ -61,6 +63,9 @@ class UNetSpec(Spec):
             activations += size * (resnets * SAVED_BY_RESNET + attentions * depth * SAVED_BY_ATTENTION)
             inputs += size * (2 * resnets + attentions * depth)
         return activations * (SAVED_WHEN_FROZEN if frozen else 1), inputs
+
+    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
+        return OPERATIONS_PER_VALUE
 
     def original_place(self, name: str, config: Config) -> Place:
         """The original numbers all stages of the way down, and of the way up, in one row."""

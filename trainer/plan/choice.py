@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 COMPILING_PAYS = 2e12
 """Activations over a whole run, in elements, whose traffic compiling saves enough of: 150 steps of 12 B weights."""
-GAIN_WHEN_FUSED = 0.08
+GAIN_WHEN_FUSED = 0.1
 """The share of that saving which blocks that are fused by hand leave."""
 BLOCKS_FREED_LATE = 8
 

@@ -9,11 +9,9 @@ import torch
 from ..config.groups.objective import ObjectiveSettings
 from ..engine.world import World
 from ..job import Job
+from ..plan.previews import LEAST_HELD_OUT
 from .batches import Batches
 from .model import LOSSES, TrainingModel
-
-LEAST_SAMPLES = 32
-"""The loss depends far more on the noise level than on the weights, so a few photos are each noised several times."""
 
 
 class HeldOut:
@@ -30,7 +28,7 @@ class HeldOut:
         """Collective."""
         if not (photos := len(self._batches.held_out)):
             return {}
-        draws = math.ceil(LEAST_SAMPLES / photos)
+        draws = math.ceil(LEAST_HELD_OUT / photos)
         self._networks.set_training(False)
         probes = self._batches.held_out_probes(draws)
         total = sum(self._networks.losses(probe)[LOSSES.index("instance_loss")].item() for probe in probes)

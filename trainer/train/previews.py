@@ -1,31 +1,16 @@
 """Previews: all ranks make the pictures and measure the losses, and rank 0 scores and reports them."""
 
-import math
 from collections.abc import Callable
 
 from ..base.seeds import derive_seed
-from ..data import epoch_length
 from ..engine.world import World
 from ..job import Job
+from ..plan.previews import preview_interval, preview_prompts
 from ..report.reporter import Reporter
 from ..report.scoring.scorer import Scorer
 from .checkpoints import Checkpoints
 from .held_out import HeldOut
 from .sampling import Sampler
-
-
-def preview_prompts(job: Job) -> list[str]:
-    """The user's prompts, then the class prompts, which show whether the subject is taking over its class."""
-    if not job.settings.validation_prompt:
-        return []
-    class_prompts = (subject.class_prompt for subject in job.subjects if subject.class_prompt)
-    return list(dict.fromkeys([*job.settings.validation_prompt, *class_prompts]))
-
-
-def preview_interval(job: Job) -> int:
-    if epochs := job.settings.validation_epochs:
-        return epochs * math.ceil(epoch_length(job.subjects, job.settings) / job.global_batch_size)
-    return job.settings.validation_steps
 
 
 class Previews:

@@ -20,6 +20,7 @@ from ..engine.world import World
 from ..families.model import family_for
 from ..job import Job
 from ..models.pushing import push
+from ..plan.previews import PROBES, preview_prompts
 from ..plan.summary import headline
 from ..report.reporter import Reporter
 from ..report.usage import trigger_phrases
@@ -35,14 +36,12 @@ from .lora import StartingWeights
 from .memory import gpu_budget
 from .model import LOSSES, TrainingModel
 from .pictures import draw_pictures
-from .previews import Previews, preview_prompts
+from .previews import Previews
 from .runtime import Runtime
 from .sampling import Sampler
 from .text import Prompts
 
 log = logging.getLogger(__name__)
-
-PROBES = 16
 
 
 def train(job: Job, stop: Flag, launched: float | None = None) -> None:

@@ -18,6 +18,7 @@ from ...config import Parser
 from ...data import forgetting
 from ...parsing.runs import Run, read_shared
 from ...plan import summary
+from ...plan.duration import predict
 from ...plan.prepare import prepare
 from ...report.comparison import write_comparison
 from ...report.standing import Standing, no_standing, read_standing
@@ -43,13 +44,19 @@ def plan(argv: Sequence[str]) -> int:
     find_placement(node)  # which hides the GPUs that are not to be used
     plans = [_plan(run) for run in _runs(Source(options.runs, shared))]
     refused = sum(bool(each["cause"]) for each in plans)
-    totals = {"refused": refused, **{name: sum(each[name] for each in plans) for name in ("steps", "samples")}}
+    totals: dict[str, Any] = {
+        "refused": refused,
+        **{name: sum(each[name] for each in plans) for name in ("steps", "samples")},
+    }
+    totals["gpu_seconds"] = _gpu_seconds([each["seconds"] for each in plans if not each["cause"]])
     if options.json:
         print(json.dumps({"runs": plans, **totals}, indent=2))
     else:
         for each in plans:
             print(f"{each['name']} -> {each['output_dir'] or '?'}\n  {each['summary'] or 'refused: ' + each['cause']}")
         print(f"\n{len(plans)} runs, {refused} refused: {totals['steps']:,} steps of {totals['samples']:,} samples.")
+        if totals["gpu_seconds"]:
+            print(f"One H100 would take {duration(totals['gpu_seconds'])}, without downloads.")
     return Exit.BAD_INPUT if refused else Exit.FINISHED
 
 
@@ -62,7 +69,7 @@ def _plan(run: Run) -> dict[str, Any]:
         with forgetting(run.settings):
             job = prepare(run.settings, ALONE, weights=False)
     except Failure as refusal:
-        absent = dict.fromkeys(("summary", "settings", "layout", "memory"))
+        absent = dict.fromkeys(("summary", "settings", "layout", "memory", "seconds"))
         return known | {"cause": str(refusal), "steps": 0, "samples": 0} | absent
     return known | {
         "cause": None,
@@ -72,7 +79,16 @@ def _plan(run: Run) -> dict[str, Any]:
         "settings": job.settings.model_dump(mode="json"),
         "layout": job.layout.model_dump(),
         "memory": summary.memory(job),
+        "seconds": predict(job),
     }
+
+
+def _gpu_seconds(runs: list[dict[str, float] | None]) -> float | None:
+    """On one worker, which starts once."""
+    if not runs or None in runs:
+        return None
+    starts, wholes = zip(*((parts["start"], sum(parts.values())) for parts in runs if parts), strict=True)
+    return round(sum(wholes) - sum(starts) + max(starts), 1)
 
 
 def status(location: str, page: str | None) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""Predicted times against those in benchmarks/results.json."""
+
+import json
+
+import pytest
+
+from benchmarks import jobs
+from benchmarks.cases import CASES
+from tests.plan.test_choice import MEASURED, plan  # noqa: F401
+from trainer import cli
+from trainer.job import Layout
+from trainer.plan.duration import step_seconds
+from trainer.plan.workload import Workload
+
+FITTED = (
+    *("flux-lora", "flux-lora-fp8", "flux-lora-24gb", "flux-full-zero3", "flux-full-zero3-of-4", "flux-full-1gpu"),
+    *("sd15-full", "sd15-zero3-text-encoder", "sdxl-lora", "sd35-lora", "flux2-klein-lora"),
+)
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_a_step_is_predicted_within_15_percent(plan, tmp_path, name):  # noqa: F811
+    case, result = CASES[name], MEASURED[name]
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
+    job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
+    job = job.model_copy(update={"layout": Layout(**result["layout"])})
+    assert step_seconds(job, Workload.of_job(job)) == pytest.approx(result["seconds_per_step"], rel=0.15)
+
+
+def test_the_whole_job_is_predicted_part_by_part(full_size, photos, tmp_path, capsys):
+    flags = [f"--config={jobs.EXAMPLE}", "--max_train_steps=200", "--gpu_memory=79", f"--work_dir={tmp_path}"]
+    flags += [f"--pretrained_model_name_or_path={full_size('flux')}"]
+    assert (
+        cli.main(["plan", "--json", *flags, f"--instance_data_dir={jobs.mixed_shapes(photos, tmp_path / 'in')}"]) == 0
+    )
+    predicted, measured = json.loads(capsys.readouterr().out)["seconds"], MEASURED["flux-job-cold"]
+    assert sum(predicted.values()) == pytest.approx(measured["seconds"], rel=0.15)
+    assert predicted == pytest.approx(measured["parts"], rel=0.15, abs=0.5)  # a job logs whole seconds
+
+
+def test_the_plan_of_a_batch_totals_its_runs_and_one_start(full_size, photos, tmp_path, capsys):
+    shared = {"pretrained_model_name_or_path": full_size("flux"), "instance_data_dir": str(photos), "rank": 16}
+    shared |= {
+        "instance_prompt": "sks",
+        "gpu_memory": 79,
+        "work_dir": str(tmp_path),
+        "output_dir": "o{max_train_steps}",
+    }
+    (tmp_path / "runs.yaml").write_text(json.dumps(shared | {"sweep": {"max_train_steps": [100, 300]}}))
+    assert cli.main(["plan", str(tmp_path / "runs.yaml"), "--json"]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    short, long = (run["seconds"] for run in planned["runs"])
+    assert long["steps"] - short["steps"] == pytest.approx(
+        200 * MEASURED["flux-job-cold"]["seconds_per_step"], rel=0.15
+    )
+    assert planned["gpu_seconds"] == pytest.approx(sum(short.values()) + sum(long.values()) - long["start"], abs=0.1)
