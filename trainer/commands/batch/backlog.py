@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.02
 LOOK_SECONDS = 3.0
 """With nothing else to do, how often to look at the runs in others' hands, and for new ones."""
+PASSED_IN_A_ROW = 8
+"""After so many that others hold or have ended, the next is picked at random, or a late node would read them all."""
 
 
 class Planned(NamedTuple):
@@ -53,6 +55,7 @@ class Backlog:
         """Of the photos of the runs in hand, to be removed under --forget_photos."""
         self._is_outdated = False
         self._is_over = False
+        self._passed = 0
         self._last_ending = time.monotonic()
         self._look_for_runs()
         if not self._open and not wait:
@@ -121,11 +124,20 @@ class Backlog:
         self._let_go(run)
         with self._lock:
             self._elsewhere.append(run)
-            self._waiting.rotate(random.randrange(len(self._waiting) + 1))
+            self._jump()
 
     def close(self) -> None:
         for run in list(self._copies):
             self._let_go(run)
+
+    def _jump(self) -> None:
+        with self._lock:
+            self._waiting.rotate(random.randrange(len(self._waiting) + 1))
+
+    def _pass(self) -> None:
+        self._passed += 1
+        if self._passed >= PASSED_IN_A_ROW:
+            self._jump()
 
     def _let_go(self, run: Run, *, finished: bool = False) -> None:
         copies = self._copies.pop(run, ExitStack())
@@ -153,12 +165,14 @@ class Backlog:
             record = read_record(store)
             if record and record.holder and is_alive(record.holder):
                 self._elsewhere.append(run)
+                self._pass()
             elif record and has_ended(store, record, run.settings) and not self._is_to_retry(record):
                 withdraw_refusal(store)
                 self.end(run, BadInput(record.cause) if record.state == "failed" else None)
+                self._pass()
             else:
                 log.info("Planning %s", run.name)
-                self._is_outdated = False
+                self._is_outdated, self._passed = False, 0
                 trackers.check(run.settings)
                 self._copies.setdefault(run, ExitStack()).enter_context(forgetting(run.settings, staged=True))
                 self._ready = Planned(run, prepare(run.settings, ALONE), record)
