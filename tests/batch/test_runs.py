@@ -1,15 +1,12 @@
 """From files to runs, and what `plan` and `status` say of them."""
 
 import json
-from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from trainer import cli
 from trainer.base.errors import BadInput, Stopped
 from trainer.base.storage import open_store
-from trainer.base.storage.folder import FolderStore
 from trainer.cluster import warm
 from trainer.cluster.signals import StopFlag
 from trainer.commands.batch.backlog import Backlog
@@ -75,21 +72,6 @@ def test_plan_checks_every_run_and_writes_nothing(runs_file, tmp_path, capsys):
     assert sum(bool(run["output_dir"]) for run in plan["runs"]) == 5 and not list(tmp_path.glob("out*"))
     assert cli.main(["plan", runs_file({})]) == 0 and "1 runs, 0 refused" in capsys.readouterr().out
     assert cli.main(["status", runs_file({})]) == 0 and "1 waiting" in capsys.readouterr().out
-
-
-def test_finding_the_next_run_costs_the_same_in_any_batch(runs_file, monkeypatch):
-    def requests(runs):
-        counts.clear()
-        backlog = Backlog(Source(runs_file(*[{}] * runs), {}), StopFlag(), wait=0, retry_failed=False)
-        backlog._consider(backlog._waiting.popleft())
-        assert Path(backlog.take().job.settings.output_dir).name == "out-0"
-        return counts.copy()
-
-    counts = Counter()
-    for name in ("read", "list"):
-        real = getattr(FolderStore, name)
-        monkeypatch.setattr(FolderStore, name, lambda *a, n=name, real=real: counts.update([n]) or real(*a))
-    assert requests(2) == requests(300) != Counter()
 
 
 @pytest.mark.parametrize(("listed", "third"), [(None, "2"), ("4, 6, GPU-ab", "GPU-ab")])

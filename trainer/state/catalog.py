@@ -1,7 +1,9 @@
 """The checkpoints in an output: which there are, and removing those of our files that no longer count."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..base.errors import BadInput
@@ -39,6 +41,11 @@ class Saved:
     @property
     def shards(self) -> list[str]:
         return [name for name in self.files if SHARD_NAME.fullmatch(name)]
+
+    @property
+    def version(self) -> str:
+        """Changes with any of its files."""
+        return hashlib.blake2b(repr((self.prefix, sorted(self.files.items()))).encode(), digest_size=16).hexdigest()
 
     def manifest(self) -> Manifest:
         """Raises `Damaged` unless every file that it lists is there in full. Their content is checked when read."""
@@ -82,6 +89,13 @@ def complete_manifests(store: Store) -> Iterator[Manifest]:
                 yield saved.manifest()
         except Damaged:
             continue
+
+
+def complete_versions(store: Store) -> Iterator[str]:
+    for saved in find_checkpoints(store).values():
+        with suppress(BadInput):  # damaged, or of a later format
+            saved.manifest()
+            yield saved.version
 
 
 def named_folder(name: str, output: Store, timeout: float) -> Saved:

@@ -17,7 +17,7 @@ from ..base.storage.scratch import require_space
 from ..base.storage.store import Store, read_if_present
 from ..base.threads import Flag
 from ..job import Job
-from .catalog import complete_manifests, find_checkpoints, named_checkpoint, named_folder
+from .catalog import complete_manifests, complete_versions, find_checkpoints, named_checkpoint, named_folder
 from .identity import identity_of, photos_digest, recipe_changes, require_same_result, require_same_run
 from .inputs import input_digests
 from .lease import Check, Lease
@@ -204,7 +204,9 @@ def _check_space(job: Job, step: int) -> None:
 
 def _release(lease: Lease, job: Job, step: int, state: State, cause: str | None) -> None:
     try:
-        if state != "finished" and (newest := next(complete_manifests(lease.store), None)):
+        if state == "finished":
+            lease.amend(complete=list(complete_versions(lease.store)))
+        elif newest := next(complete_manifests(lease.store), None):
             step = newest.step
         # Only an attempt that took its last step can have written a card, and it may have failed after that.
         if step >= job.settings.max_train_steps and card_is_marked(lease.store):

@@ -73,6 +73,8 @@ class Record(Stored):
     """The names in the output that any attempt was free to write."""
     card: str | None = None
     """The SHA-256 of the model card, as the run last wrote it."""
+    complete: list[str] = Field(default_factory=list)
+    """The versions of the checkpoints that were whole when the run finished, whose manifests `status` need not read."""
     holder: Holder | None = None
 
     @classmethod

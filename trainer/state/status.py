@@ -40,7 +40,7 @@ def read_status(store: Store) -> Status:
     record = read_record(store)
     refusal = read_refusal(store, record)
     cause = refusal.cause if refusal else None
-    complete, damaged = _checkpoints(store)
+    complete, damaged = _checkpoints(store, record.complete if record else [])
     status = Status("stopped", max(complete, default=0), complete, None, None, None, damaged, cause)
     if record:
         return _with_record(status, store, record)
@@ -51,12 +51,13 @@ def read_status(store: Store) -> Status:
     raise NoRun(f"There is no run in {store.url()}. Name the --output_dir that `train` was given.")
 
 
-def _checkpoints(store: Store) -> tuple[list[int], list[str]]:
+def _checkpoints(store: Store, known: list[str]) -> tuple[list[int], list[str]]:
     complete, damaged = [], []
     for step, saved in reversed(find_checkpoints(store).items()):
         try:
             if saved.is_committed:
-                saved.manifest()
+                if saved.version not in known:
+                    saved.manifest()
                 complete.append(step)
         except Damaged as error:
             damaged.append(str(error))

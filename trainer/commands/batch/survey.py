@@ -11,7 +11,8 @@ from typing import Any
 from ...base.console import duration
 from ...base.errors import BadInput, Exit, Failure
 from ...base.storage import is_remote
-from ...base.storage.many import open_one_of_many
+from ...base.storage.many import open_many_to_read
+from ...base.storage.store import Store
 from ...cluster.sources import find_placement
 from ...cluster.warm import ALONE
 from ...config import Parser
@@ -93,19 +94,21 @@ def _gpu_seconds(runs: list[dict[str, float] | None]) -> float | None:
 
 def status(location: str, page: str | None) -> dict[str, Any]:
     source = Source(location, read_shared([], Parser())[1])
+    asked = _runs(source)
+    stores = open_many_to_read(run.output_dir for run in asked if run.output_dir)
     with ThreadPoolExecutor(READERS) as threads:
-        runs = list(threads.map(_standing, _runs(source)))
+        runs = list(threads.map(_standing, asked, [stores.get(run.output_dir or "") for run in asked]))
     if page:
         write_comparison(Path(page).expanduser(), source.name, runs)
     gpu_seconds = round(sum(run["gpu_seconds"] or 0 for run in runs), 1)
     return {"runs": runs, "counts": Counter(run["state"] for run in runs), "gpu_seconds": gpu_seconds}
 
 
-def _standing(run: Run) -> Standing:
+def _standing(run: Run, store: Store | None) -> Standing:
     try:
-        if not run.output_dir:
+        if not store:
             raise NoRun
-        standing = read_standing(open_one_of_many(run.output_dir))
+        standing = read_standing(store)
     except NoRun:
         # What is amiss in a run that has an output may be made up for by the flags that `batch` is given.
         standing = no_standing("waiting", None) if run.output_dir else no_standing("refused", run.refusal)
