@@ -13,6 +13,7 @@ from ..base.storage.scratch import cache_folder, human_size, require_space
 from ..base.storage.store import Denied, read_if_present
 from ..config import Parser
 from ..models import Model, layout, prediction
+from ..models.licence import in_header
 from ..models.opening import Opener
 from ..models.staging import pipeline_names
 
@@ -68,6 +69,9 @@ def main(argv: list[str]) -> int:
         for name, file in files.items():
             store.upload(name, file)
             meter.advance()
+    licence = in_header(model.source, arguments.revision, cache_folder(arguments.work_dir))
+    if licence and not existing(store, ["LICENSE"]):  # the header stays behind
+        store.write("LICENSE", f"{licence}\n".encode())
     # Last, since it is what makes the files a model.
     store.write(
         layout.INDEX, json.dumps(model.portable_index | {layout.FINGERPRINT: model.fingerprint()}, indent=2).encode()

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from .. import __version__
+from ..models.licence import card_fields, licence_of
 from .history import History
 from .usage import loading_code, trigger_phrases
 
@@ -16,11 +17,10 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 def model_card(history: History) -> str:
     job, settings = history.job, history.job.settings
     source, lora = job.model.source, settings.method == "lora"
-    licence = _licence(job.model.path)
     task = "image-to-image" if settings.reference_data_dir else "text-to-image"
     header: dict[str, Any] = {
         **({"base_model": source} if HUB_NAME.fullmatch(source) and not Path(source).exists() else {}),
-        **licence,
+        **card_fields(job.model.path),
         "library_name": "diffusers",
         "pipeline_tag": task,
         "instance_prompt": trigger_phrases(job)[0],
@@ -31,7 +31,7 @@ def model_card(history: History) -> str:
 
     kind = f"A rank {settings.rank} LoRA for" if lora else "A full fine-tune of"
     photos = sum(len(subject.photos) for subject in job.subjects)
-    name = licence.get("license_name") or licence.get("license")
+    name = licence_of(job.model, settings.revision, job.cache_dir)
     paragraphs = [
         f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
         "# DreamBooth LoRA" if lora else "# DreamBooth fine-tune",
@@ -48,20 +48,6 @@ def model_card(history: History) -> str:
         + (f": {_code(name)}." if name else ". Its files do not name one: ask where you got it."),
     ]
     return "\n\n".join(paragraphs) + "\n"
-
-
-def _licence(model: Path) -> dict[str, str]:
-    """The licence fields of the base model's own card."""
-    try:
-        front = re.match(r"\s*---\s*\n(.*?)\n---", (model / "README.md").read_text("utf-8-sig", "replace"), re.DOTALL)
-        card = yaml.safe_load(front[1]) if front else None
-    except (OSError, yaml.YAMLError):
-        return {}
-    if not isinstance(card, dict):
-        return {}
-    fields = {key: card[key] for key in ("license", "license_name") if isinstance(card.get(key), str)}
-    link = str(card.get("license_link"))
-    return fields | {"license_link": link} if link.startswith("https://") else fields  # a relative one would dangle
 
 
 def _fence(text: str, shortest: int) -> str:
