@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from ..families.model import Family, Tensors
 from ..job import Job
+from ..models.assistant import read_assistant
 from ..models.loading import build_empty
+from .assistant import add_assistant
 from .lora import add_adapters
 
 LOSSES = ("loss", "instance_loss", "prior_loss")
@@ -26,6 +28,9 @@ class TrainingModel:
             if job.settings.method == "lora":
                 layers = job.settings.adapted_layers(is_denoiser=network is self.denoiser)
                 add_adapters(network, job.settings, layers + job.model.lora_modules(name))
+        location = job.settings.assistant_lora_name_or_path
+        adapters = read_assistant(location, job.model, job.cache_dir) if location else {}
+        self.assistant = add_assistant(self.denoiser, adapters, family.dtype)
         self.set_training(True)
 
     def set_training(self, training: bool) -> None:

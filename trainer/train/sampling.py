@@ -15,6 +15,7 @@ from ..engine.kernels import compiled_inference
 from ..families.model import Tensors
 from ..job import Job
 from ..models.loading import load_component, load_pipeline
+from .assistant import switched_off
 from .cache import require_finite
 from .model import TrainingModel
 from .runtime import Runtime, release_memory
@@ -39,7 +40,7 @@ class Sampler:
     def rounds(self, requests: Sequence[Request]) -> Iterator[tuple[int, dict[int, Image]]]:
         """For each round, how many pictures all ranks made, and this rank's own by their index. Collective."""
         world = self._runtime.world
-        with self._sampling():
+        with self._sampling(), switched_off(self._networks.assistant):
             for turn in self._runtime.chunks(range(len(requests)), self._job.settings.sample_batch_size):
                 mine = turn[world.rank :: world.size]
                 # A rank with nothing to draw still draws: the others need its shards of the weights.

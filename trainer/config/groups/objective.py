@@ -12,6 +12,8 @@ class ObjectiveSettings(Group):
     """The weight of the class images' loss."""
     guidance_scale: float = 1.0
     """The guidance that a guidance-distilled model is given in training."""
+    assistant_lora_name_or_path: str | None = None
+    """A frozen LoRA that undoes a few-step model's distillation in training. Pictures and the export lack it."""
     max_sequence_length: Annotated[int, Field(ge=2, le=512)] = 512
     """How many tokens a text encoder other than CLIP reads (default: the model's own)."""
 

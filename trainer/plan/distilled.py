@@ -1,0 +1,30 @@
+"""Few-step models, which plain training turns back into slow ones."""
+
+import logging
+
+from ..base.storage import open_store
+from ..base.storage.clashes import require_inputs_apart
+from ..base.storage.scratch import cache_folder
+from ..config import Settings
+from ..models import Model
+from ..state.ownership import written_names
+
+log = logging.getLogger(__name__)
+
+FLAG = "--assistant_lora_name_or_path"
+
+
+def check_assistant(settings: Settings, model: Model) -> None:
+    """This also brings it to the node, for the workers."""
+    if location := settings.assistant_lora_name_or_path:
+        from ..models.assistant import read_assistant  # numpy is slow to import
+
+        written = written_names(settings.model_dump(), model)
+        require_inputs_apart({FLAG: location}, open_store(settings.output_dir), written, "--output_dir")
+        read_assistant(location, model, cache_folder(settings.work_dir))
+    elif model.spec.is_distilled(model):
+        log.warning(
+            "%s is distilled to draw in a few steps, and training wears that away. Name an assistant LoRA as %s, or "
+            "train a LoRA on the model that it was distilled from and load it into this one.",
+            *(model.source, FLAG),
+        )
