@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from tests.families.stock import PROMPTS, Stock, family_of
 from tests.models.stock import edit_json
 from trainer.models.loading import load_component
-from trainer.train.text import load_encoder
+from trainer.train.encoders import Encoder
 
 
 @pytest.mark.parametrize(
@@ -20,9 +20,11 @@ from trainer.train.text import load_encoder
         (
             "flux2-dev",
             {"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head.", "model.": ""},
-            31,
+            30,
         ),
-        ("krea2", {"": "model."}, 36),
+        ("krea2", {"": "model."}, 35),
+        ("flux2", {}, 27),
+        ("z-image", {"": "model."}, 2),
     ],
 )
 def test_only_the_needed_layers_are_read_from_a_published_encoder(miniature, tmp_path, kind, prefixes, layers):
@@ -33,15 +35,15 @@ def test_only_the_needed_layers_are_read_from_a_published_encoder(miniature, tmp
         return next((old + name.removeprefix(new) for new, old in prefixes.items() if name.startswith(new)), name)
 
     save_file(
-        {published(name): value for name, value in whole.state_dict().items()},
+        {published(name): value.clone() for name, value in whole.state_dict().items()},
         folder / "text_encoder/model.safetensors",
     )
     family = family_of(folder)
-    part = load_encoder(family.model, "text_encoder", torch.float32, torch.device("cpu"), family.used_part)
-    assert {name.partition(".")[0] for name, _ in part.named_parameters()} == {"embed_tokens", "layers", "norm"}
+    part = Encoder(family.model, "text_encoder", torch.float32, torch.device("cpu"), family.used_part).whole()
+    assert {name.partition(".")[0] for name, _ in part.named_parameters()} - {"norm"} == {"embed_tokens", "layers"}
     assert len(part.layers) == layers
     tokens = family.tokenize("text_encoder", stock.pipeline.tokenizer, PROMPTS[:1])
-    assert_close(family.encode_text("text_encoder", part, tokens), stock.encode(PROMPTS[:1]))
+    assert_close(*(family.encode_text("text_encoder", each, tokens) for each in (part, whole)))
 
 
 @pytest.mark.parametrize("kind", ["flux2-dev"])

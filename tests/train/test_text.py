@@ -1,17 +1,31 @@
 """Frozen text encoders cost a node little host memory, and compute what transformers' own do."""
 
+import dataclasses
+import re
 import shutil
+import threading
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
+from tests.families.kinds import FIRST_KINDS
+from tests.families.stock import PROMPTS, Stock
 from tests.harness import job_for, on_ranks
 from tests.models.stock import edit_json
 from tests.train.oracle import batches_of
 from trainer.engine import state
+from trainer.engine.world import World
+from trainer.families.model import family_for
+from trainer.families.spec import tokenizer_of
 from trainer.models.loading import load_component
 from trainer.models.weights import BaseWeights
-from trainer.train.text import load_encoder
+from trainer.train import text
+from trainer.train.encoders import Encoder
+from trainer.train.runtime import Runtime
+
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -19,7 +33,7 @@ from trainer.train.text import load_encoder
 def test_a_streamed_encoder_is_the_one_that_transformers_loads(settings, kind, dtype):
     model, tokens = job_for(**settings(kind)).model, torch.arange(12)[None]
     for name in model.text_encoders:
-        ours, stock = load_encoder(model, name, dtype, torch.device("cpu")), load_component(model, name, dtype)
+        ours, stock = Encoder(model, name, dtype, CPU).whole(), load_component(model, name, dtype)
         torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
         assert torch.equal(ours(tokens)[0], stock(tokens)[0])
 
@@ -48,5 +62,54 @@ def test_a_language_model_that_was_saved_with_its_head_loads_without(settings, m
     folder = shutil.copytree(miniature("flux2"), tmp_path / "model")
     edit_json(folder / "model_index.json", text_encoder=["transformers", "Qwen3Model"])
     model = job_for(**settings(pretrained_model_name_or_path=str(folder))).model
-    ours = load_encoder(model, "text_encoder", torch.float32, torch.device("cpu"))
+    ours = Encoder(model, "text_encoder", torch.float32, CPU).whole()
     torch.testing.assert_close(ours.state_dict(), load_component(model, "text_encoder").state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", FIRST_KINDS)
+@torch.no_grad()
+def test_layer_by_layer_gives_the_stock_encoders_bits_with_one_layer_present(miniature, monkeypatch, kind):
+    stock, read, reads, present = Stock.load(miniature(kind)), BaseWeights.read, Counter(), []
+    family = stock.family
+
+    def counted(weights, name, start, stop):
+        reads[name] += 1
+        held = [key for key, parameter in encoder.module.named_parameters() if not parameter.is_meta]
+        present.append(len({layer[0] for key in held if (layer := re.match(r".*?\.\d+\.", key))}))
+        return read(weights, name, start, stop)
+
+    monkeypatch.setattr(BaseWeights, "read", counted)
+    for name in family.model.text_encoders:
+        encoder = Encoder(family.model, name, torch.float32, CPU, family.used_part)
+        tokens = [family.tokenize(name, getattr(stock.pipeline, tokenizer_of(name)), [each]) for each in PROMPTS]
+        ours = encoder.layer_by_layer(partial(family.encode_text, name, encoder.module), tokens)
+        expected = [family.encode_text(name, getattr(stock.pipeline, name), each) for each in tokens]
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    assert (set(reads.values()), max(present)) == ({1}, 1)
+
+
+CAPTIONS = [f"toy {number}" for number in range(5)]
+
+
+def encoded_with_room_for_two_prompts(job, nodes):
+    """Also how often this rank read one tensor of T5's, and how many prompts it keeps in memory."""
+    world, read, names = World.join(), BaseWeights.read, []
+    BaseWeights.read = lambda weights, name, *span: names.append(name) or read(weights, name, *span)
+    text.BESIDE_WEIGHTS, text.room_on, text.MEMORY = 100, lambda device: 400, 3 * 64 * 16 * 4
+    if nodes > 1:
+        world = dataclasses.replace(world, local_rank=0)
+        job = job.model_copy(update={"cache_dir": job.cache_dir / str(world.rank)})
+    family = family_for(job.model, job.settings)
+    prompts = text.Prompts(job, family, Runtime(world, nodes, threading.Event()), CAPTIONS)
+    encoded, reads = prompts(CAPTIONS), names.count("text_encoder_2.encoder.block.1.layer.0.SelfAttention.q.weight")
+    return encoded, reads, prompts._caches[1].get.cache_info().currsize
+
+
+@pytest.mark.parametrize(("nodes", "passes"), [(1, [3, 0]), (2, [2, 1])])
+def test_an_encoder_that_does_not_fit_is_read_by_one_rank_of_each_node(settings, miniature, nodes, passes):
+    ranks = on_ranks(2, encoded_with_room_for_two_prompts, job_for(2, **settings()), nodes)
+    encoded, reads, kept = zip(*ranks, strict=True)
+    expected = {f"text/{key}": value for key, value in Stock.load(miniature("flux")).encode(CAPTIONS).items()}
+    torch.testing.assert_close(encoded, (expected, expected), rtol=0, atol=1e-6)
+    assert list(reads) == passes
+    assert 0 < kept[0] * expected["text/states"][0].nbytes <= 3 * 64 * 16 * 4 < expected["text/states"].nbytes

@@ -13,8 +13,9 @@ from .objectives import Tensors
 def up_to(encoder: Any, layer: int | None = None) -> nn.Module:
     """Without head and vision tower, and no deeper than it takes to give that layer's states."""
     decoder = encoder.get_decoder()
-    if layer is not None:
-        del decoder.layers[layer + 1 :]  # one more stays, because the last layer's states are given normalised
+    if layer is not None and layer < len(decoder.layers):
+        del decoder.layers[layer:]
+        decoder.norm = nn.Identity()  # the last layer's states are given normalised, and this one was not the last
     return decoder
 
 

@@ -1,72 +1,117 @@
 """Prompts, ready for the step: what the frozen text encoders make of them, and tokens for the ones that train."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from ..engine.state import WEIGHT, Shard, fill
+from ..base.console import progress
+from ..base.memory import free_memory
+from ..base.storage.scratch import human_size
 from ..families.model import Family, Tensors
 from ..families.spec import tokenizer_of
 from ..job import Job
-from ..models import Model
-from ..models.loading import build_empty, load_component
-from ..models.weights import BaseWeights
-from .cache import Cache, require_finite
+from ..models.loading import load_component
+from .cache import IN_MEMORY, Cache, _serialise, require_finite
+from .encoders import Encoder
 from .runtime import Runtime, release_memory, version_of
+
+log = logging.getLogger(__name__)
+
+BESIDE_WEIGHTS = 2**29
+"""Bytes that one prompt takes on its way through an encoder, with every layer's answer. Mistral's are 160 MB."""
+MOST_AT_ONCE = 64
+MEMORY = 2**28
+"""Bytes of each encoder's prompts that a rank keeps in memory. The rest come from the page cache, which ranks share."""
 
 
 class Prompts:
     def __init__(self, job: Job, family: Family, runtime: Runtime, prompts: Iterable[str]) -> None:
         """Encode all that the run will need, with one encoder at a time on the GPU and none afterwards. Collective."""
-        model, device = job.model, runtime.world.device
-        wanted = {prompt: prompt for prompt in prompts}
+        model, wanted = job.model, {prompt: prompt for prompt in prompts}
         self._family, self._caches = family, []
         for name in model.text_encoders:
             trains = name in job.trained_text_encoders
             recipe = (model.family, name, family.dtype, job.settings.max_sequence_length, trains)
-            cache = Cache(
-                job.cache_dir / "text", *recipe, *(version_of(model, each) for each in (name, tokenizer_of(name)))
-            )
-            self._caches.append(cache)
+            versions = (version_of(model, each) for each in (name, tokenizer_of(name)))
+            self._caches.append(cache := PromptCache(job.cache_dir / "text", *recipe, *versions))
             if missing := cache.missing(wanted, runtime):
-                tokenizer = load_component(model, tokenizer_of(name), family.dtype, device)
-                is_needed = not trains and runtime.world.rank < len(missing)  # the other ranks get no prompt
-                encoder = load_encoder(model, name, family.dtype, device, family.used_part) if is_needed else None
-                cache.fill(f"Prompts ({name})", missing, partial(_encode, family, name, tokenizer, encoder), runtime)
-                del encoder
+                _fill(cache, missing, job, name, family, runtime)
                 release_memory()
+            cache.bound(wanted)
 
     def __call__(self, prompts: Sequence[str]) -> Tensors:
         rows = [{key: value for cache in self._caches for key, value in cache.get(each).items()} for each in prompts]
         return self._family.collate(rows)
 
 
-def load_encoder(
-    model: Model, name: str, dtype: torch.dtype, device: torch.device, part: Callable[[Any], Any] = lambda whole: whole
-) -> Any:
-    """Straight to the device. transformers would hold all of it on the host, once for each of a node's ranks."""
-    encoder: Any = build_empty(model, name)
-    in_fp32 = set(encoder._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()  # T5's overflow in fp16
-    used, shards = part(encoder), []
-    prefix = next(path for path, module in encoder.named_modules() if module is used)
-    for key, parameter in used.named_parameters(prefix):
-        values = torch.empty_like(
-            parameter, dtype=torch.float32 if in_fp32 & set(key.split(".")) else dtype, device=device
-        )
-        shards.append(Shard(f"{name}.{key}", WEIGHT, tuple(values.shape), 0, values.view(-1)))
-        torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))  # tied weights stay tied
-    fill(shards, BaseWeights(model))
-    return used.to(device).eval()
+class PromptCache(Cache):
+    def bound(self, keys: Iterable[str]) -> None:
+        """Keep as many in memory as `MEMORY` holds of the largest of these."""
+        largest = max(self._path(key).stat().st_size for key in keys)
+        self.get = lru_cache(min(IN_MEMORY, MEMORY // largest))(self._read)
+
+    def fill_by_node(
+        self,
+        label: str,
+        items: Mapping[str, Any],
+        compute: Callable[[list[Any]], list[Tensors]],
+        at_once: int,
+        runtime: Runtime,
+    ) -> None:
+        """Like `fill`, but only one rank of each node computes, and that many items at once. Collective."""
+        world, keys = runtime.world, list(items)
+        leaders = [rank for rank, leads in enumerate(world.gather(world.is_node_leader)) if leads]
+        with progress(label, len(keys), unit="item") as meter, torch.no_grad():
+            for start in range(0, len(keys), at_once * len(leaders)):
+                runtime.check_stop()
+                chunk = keys[start : start + at_once * len(leaders)]
+                mine = chunk[leaders.index(world.rank) :: len(leaders)] if world.is_node_leader else []
+                made = list(zip(mine, compute([items[key] for key in mine]) if mine else [], strict=True))
+                for turn, _ in enumerate(chunk[:: len(leaders)]):  # one at a time, since every rank receives them
+                    self._write(runtime.spread({key: _serialise(entry) for key, entry in made[turn : turn + 1]}))
+                meter.advance(len(chunk))
+        world.barrier()
 
 
-def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, prompt: str) -> Tensors:
+def _fill(cache: PromptCache, prompts: dict[str, str], job: Job, name: str, family: Family, runtime: Runtime) -> None:
+    world, label = runtime.world, f"Prompts ({name})"
+    tokenizer = load_component(job.model, tokenizer_of(name), family.dtype, world.device)
+    if name in job.trained_text_encoders:
+        cache.fill(label, prompts, partial(_tokens, family, name, tokenizer), runtime)
+        return
+    build = partial(Encoder, job.model, name, family.dtype, world.device, family.used_part)
+    encoder = runtime.encoder(name, (job.model.family, family.dtype, version_of(job.model, name)), build)
+    encode = partial(_encode, family, name, tokenizer, encoder.module, world.device)
+    room = min(world.gather(room_on(world.device)))
+    if (size := max(world.gather(encoder.unread))) and size + 2 * BESIDE_WEIGHTS > room:
+        log.info("The %s takes %s, which does not fit, so it is read a layer at a time.", name, human_size(size))
+        at_once = min(max(1, room // 2 // BESIDE_WEIGHTS), MOST_AT_ONCE)
+        cache.fill_by_node(label, prompts, partial(encoder.layer_by_layer, encode), at_once, runtime)
+        return
+    if world.rank < len(prompts):  # the other ranks get no prompt
+        encoder.whole()
+    cache.fill(label, prompts, encode, runtime)
+
+
+def room_on(device: torch.device) -> int:
+    """The bytes that this rank may still take, within `--gpu_memory`."""
+    if device.type != "cuda":
+        return free_memory()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def _tokens(family: Family, name: str, tokenizer: Any, prompt: str) -> Tensors:
+    return {f"{name}/{key}": value[0] for key, value in family.tokenize(name, tokenizer, [prompt]).items()}
+
+
+def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, device: torch.device, prompt: str) -> Tensors:
     tokens = family.tokenize(name, tokenizer, [prompt])
-    if encoder is None:
-        return {f"{name}/{key}": value[0] for key, value in tokens.items()}
-    features = family.encode_text(name, encoder, {key: value.to(encoder.device) for key, value in tokens.items()})
+    features = family.encode_text(name, encoder, {key: value.to(device) for key, value in tokens.items()})
     advice = "Check that its files are intact, and use --mixed_precision bf16 in place of fp16."
     require_finite(features, f"The {name} gives NaN or infinity for the prompt {prompt!r}. {advice}")
     return {f"text/{key}": value[0] for key, value in features.items()}

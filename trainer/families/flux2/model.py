@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import patches
+from .. import language, patches
 from ..model import Family, Tensors
-
-QWEN_LAYERS = (9, 18, 27)
 
 
 class Flux2Klein(Family):
     rounds_time = True
+    layers = (9, 18, 27)
 
     def encode_pixels(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         mode = vae.encode(pixels.to(vae.dtype)).latent_dist.mode().float()
@@ -26,9 +25,12 @@ class Flux2Klein(Family):
         texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=False)
         return super().tokenize(encoder, tokenizer, texts)
 
+    def used_part(self, encoder: nn.Module) -> nn.Module:
+        return language.up_to(encoder, max(self.layers))
+
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
-        output = module(**tokens, output_hidden_states=True, use_cache=False, logits_to_keep=1)
-        return {"states": torch.cat([output.hidden_states[layer] for layer in QWEN_LAYERS], dim=-1)}
+        states = language.hidden_states(module, tokens)
+        return {"states": torch.cat([states[layer] for layer in self.layers], dim=-1)}
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
         text_ids = torch.zeros(text["states"].shape[1], 4, device=noisy.device)

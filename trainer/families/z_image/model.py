@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import language
 from ..model import Family, Tensors
 
 
@@ -15,9 +16,12 @@ class ZImage(Family):
         texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=True)
         return super().tokenize(encoder, tokenizer, texts)
 
-    def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
+    def used_part(self, encoder: Any) -> nn.Module:
+        return language.up_to(encoder, encoder.config.num_hidden_layers - 1)
+
+    def encode_text(self, encoder: str, module: Any, tokens: Tensors) -> Tensors:
         (mask,) = tokens["attention_mask"].bool()  # a frozen encoder is given one prompt at a time
-        return {"states": module(**tokens, output_hidden_states=True, use_cache=False).hidden_states[-2][:, mask]}
+        return {"states": language.hidden_states(module, tokens)[module.config.num_hidden_layers - 1][:, mask]}
 
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
         return {f"{key}/{index}": value for index, row in enumerate(rows) for key, value in row.items()}
