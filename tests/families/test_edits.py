@@ -1,6 +1,7 @@
 """Edits, held against the stock pipelines, which alone say where a reference belongs."""
 
 import random
+from functools import partial
 
 import diffusers
 import pytest
@@ -10,11 +11,13 @@ from torch.testing import assert_close
 
 from tests.families.kinds import FIRST_KINDS, spec_of
 from tests.families.stock import PROMPTS, Stock, calls_to
-from tests.harness import train
+from tests.families.test_loss import latent_of, record_draws, with_certain_vae
+from tests.harness import master_weights, metrics, train
 from trainer.families.flux.linear_vae import halving_vae
 
 EDITORS = [kind for kind in FIRST_KINDS if spec_of(kind).reference_frames]
 SIDE = 64  # the least that FLUX.2's pipelines take
+UNSEEN = [(230, 120, 20), (30, 60, 220), (200, 200, 40)]
 
 
 def static(seed, size):
@@ -39,24 +42,56 @@ def test_the_denoiser_gets_references_as_in_the_pipeline(miniature, kind):
     assert_close(prediction, answer)
 
 
-@pytest.mark.families
-def test_the_stock_pipeline_applies_a_taught_edit_to_pictures_that_it_never_saw(miniature, settings, tmp_path):
-    """The edit swaps red and blue. The VAE is a faithful one, so that pixels can be judged."""
-    base = diffusers.FluxKontextPipeline.from_pretrained(miniature("flux_kontext"), vae=halving_vae(8))
-    torch.manual_seed(0)
-    base.transformer = type(base.transformer).from_config(
-        base.transformer.config, in_channels=48, out_channels=48, num_attention_heads=4
-    )
-    base.save_pretrained(tmp_path / "base")
-    for folder, order in (("before", 1), ("after", -1)):
+@pytest.mark.parametrize("kind", EDITORS)
+def test_loss_and_gradient_are_those_of_the_pipelines_own_call(miniature, settings, tmp_path, kind):
+    """As in diffusers' img2img scripts: the squared error in the result's tokens, of noise less latent."""
+    stock = Stock.load(model := with_certain_vae(miniature(kind), tmp_path / "model"))
+    pictures = {"after": static(0, (SIDE + 16, SIDE)), "before": static(1, (SIDE + 16, SIDE))}
+    for folder, picture in pictures.items():
         (tmp_path / folder).mkdir()
-        for seed in range(48):
-            colour = tuple(random.Random(seed).choices(range(256), k=3))
-            Image.new("RGB", (8, 8), colour[::order]).save(tmp_path / folder / f"{seed}.png")
+        picture.save(tmp_path / folder / "picture.png")
     job = settings(
-        pretrained_model_name_or_path=str(tmp_path / "base"),
+        pretrained_model_name_or_path=str(model),
         instance_data_dir=str(tmp_path / "after"),
         reference_data_dir=[str(tmp_path / "before")],
+        instance_prompt=PROMPTS[0],
+        aspect_ratio_buckets=f"{SIDE},{SIDE + 16}",
+        method="full",
+        max_train_steps=1,
+        max_grad_norm=0,
+        adam_beta1=0,  # so that the first moment is the gradient
+    )
+    output = train(before=partial(record_draws, tmp_path / "draws.pt"), **job)
+    ((noisy, sigma),) = torch.load(tmp_path / "draws.pt")
+
+    with torch.no_grad(), calls_to(stock.denoiser) as calls:
+        latent = latent_of(stock, pictures["after"])
+        stock.answer(PROMPTS[:1], noisy, sigma[0], image=pictures["before"], height=SIDE, width=SIDE + 16)
+    target = stock.packed((noisy - (1 - sigma) * latent) / sigma - latent)
+    del calls[0]["output"]
+    loss = (stock.denoiser(**calls[0])[0][:, : target.shape[1]] - target).square().mean()
+    loss.backward()
+    assert metrics(output)[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    expected = {
+        f"transformer.{name}": torch.zeros_like(each) if each.grad is None else each.grad
+        for name, each in stock.denoiser.named_parameters()
+    }
+    assert_close(master_weights(output, "exp_avg"), expected, rtol=1e-3, atol=1e-4)
+
+
+def flat(colour):
+    return Image.new("RGB", (8, 8), colour)
+
+
+def taught_to_swap_red_and_blue(base, settings, folder):
+    for name, order in (("before", 1), ("after", -1)):
+        (folder / name).mkdir()
+        for seed in range(48):
+            flat(tuple(random.Random(seed).choices(range(256), k=3))[::order]).save(folder / name / f"{seed}.png")
+    job = settings(
+        pretrained_model_name_or_path=str(base),
+        instance_data_dir=str(folder / "after"),
+        reference_data_dir=[str(folder / "before")],
         instance_prompt="swap",
         resolution=8,
         max_sequence_length=8,
@@ -68,7 +103,19 @@ def test_the_stock_pipeline_applies_a_taught_edit_to_pictures_that_it_never_saw(
         max_train_steps=300,
         timestep_shift=3,  # only under much noise does a flat colour need its reference
     )
-    stock = Stock.load(train(**job), max_sequence_length=8)
-    for unseen in [(230, 120, 20), (30, 60, 220), (200, 200, 40)]:
-        edited = stock.run(8, 8, prompt="swap", image=Image.new("RGB", (8, 8), unseen), guidance_scale=1.0)
+    return Stock.load(train(**job), max_sequence_length=8)
+
+
+@pytest.mark.families
+def test_the_stock_pipeline_applies_a_taught_edit_to_pictures_that_it_never_saw(miniature, settings, tmp_path):
+    """The edit swaps red and blue. The VAE is a faithful one, so that pixels can be judged."""
+    base = diffusers.FluxKontextPipeline.from_pretrained(miniature("flux_kontext"), vae=halving_vae(8))
+    torch.manual_seed(0)
+    base.transformer = type(base.transformer).from_config(
+        base.transformer.config, in_channels=48, out_channels=48, num_attention_heads=4
+    )
+    base.save_pretrained(tmp_path / "base")
+    stock = taught_to_swap_red_and_blue(tmp_path / "base", settings, tmp_path)
+    for unseen in UNSEEN:
+        edited = stock.run(8, 8, prompt="swap", image=flat(unseen), guidance_scale=1.0)
         assert_close(edited.mean((0, 2, 3)) * 255, torch.tensor(unseen[::-1]).float(), atol=40, rtol=0)

@@ -7,6 +7,7 @@ import peft
 import torch
 from safetensors.torch import load_file
 
+from tests.families.kinds import spec_for
 from trainer.config import Settings
 from trainer.models import open_model
 from trainer.train import export
@@ -63,8 +64,7 @@ def picture(pipe):
     pipe.set_progress_bar_config(disable=True)
     length = {"max_sequence_length": 16} if hasattr(pipe, "transformer") else {}
     generator = torch.Generator().manual_seed(0)
-    options = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
-    options |= {"max_area": 32 * 32} if type(pipe).__name__ == "FluxKontextPipeline" else {}
+    options = spec_for(pipe).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "latent"}
     return pipe(prompt="sks", generator=generator, **options, **length).images
 
 

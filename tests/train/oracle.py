@@ -6,6 +6,7 @@ import diffusers
 import peft
 import torch
 
+from tests.families.kinds import spec_for
 from trainer.data import Dataset, prompts
 from trainer.engine.units import logical_name
 from trainer.engine.world import World
@@ -88,7 +89,5 @@ def draw(pipeline, prompt="a photo of sks toy", seed=0, **options):
     pipeline.set_progress_bar_config(disable=True)
     if hasattr(pipeline, "transformer"):
         options["max_sequence_length"] = 64
-    if type(pipeline).__name__ == "FluxKontextPipeline":
-        options["max_area"] = 32 * 32
-    options = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt"} | options
+    options = spec_for(pipeline).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "pt"} | options
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
