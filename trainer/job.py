@@ -20,6 +20,8 @@ class Layout(BaseModel):
     zero_stage: int = 0
     offload_optimizer: bool = False
     offload_parameters: bool = False
+    streamed_blocks: int = 0
+    """At stage 0, so many of the denoiser's blocks are offloaded, and each is fetched while the one before computes."""
     recompute: float = 0.0
     """The share of blocks that run again in the backward pass, so as not to keep their activations."""
     keep_gathered: bool = False

@@ -16,12 +16,14 @@ from trainer.base.errors import BadInput
 from trainer.cluster.placement import Placement
 from trainer.config import Settings
 from trainer.engine.units import _divide
+from trainer.families.model import family_for
 from trainer.job import Job, Layout
 from trainer.plan import summary
 from trainer.plan.hardware import Hardware
 from trainer.plan.memory import GIB
 from trainer.plan.prepare import prepare
 from trainer.plan.workload import Workload
+from trainer.train.encoders import _layers
 
 MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
 FLUX_WEIGHTS = 2 * 11_901_408_320
@@ -60,10 +62,12 @@ def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, na
 def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(plan, caplog):
     with caplog.at_level(logging.WARNING):
         roomy, tight = (plan("flux", memory, rank=16).layout for memory in (79, 40))
+        streamed = plan("flux", 22, rank=16).layout
         assert "changes the result" not in caplog.text
-        small = plan("flux", 22, rank=16).layout
+        small = plan("flux", 22, rank=16, host_memory=8).layout
     assert roomy.recompute == 0 < tight.recompute < 1
-    assert (tight.fp8_frozen, small.fp8_frozen) == (False, True)
+    assert (tight.streamed_blocks, small.streamed_blocks) == (0, 0) != (streamed.streamed_blocks, 0)
+    assert (tight.fp8_frozen, streamed.fp8_frozen, small.fp8_frozen) == (False, False, True)
     assert "--no_fp8_base forbids it" in caplog.text
 
 
@@ -86,11 +90,11 @@ def test_a_layout_that_was_stored_with_fp8_frozen_still_means_it():
     assert Layout.model_validate_json('{"fp8_frozen": false}').frozen_codec is None
 
 
-@pytest.mark.parametrize(("host", "demands"), [(16, []), (999, ["--fp8_base"]), (999, ["--base_precision", "int8"])])
+@pytest.mark.parametrize("demands", [[], ["--fp8_base"], ["--base_precision", "int8"]])
 def test_four_bits_are_never_chosen_but_a_refusal_offers_them(
-    full_size, photos, tmp_path, monkeypatch, capsys, host, demands
+    full_size, photos, tmp_path, monkeypatch, capsys, demands
 ):
-    monkeypatch.setattr(Hardware, "find", lambda *_, **__: Hardware(1, gpu_memory=12 * GIB, host_memory=host * GIB))
+    monkeypatch.setattr(Hardware, "find", lambda *_, **__: Hardware(1, gpu_memory=12 * GIB, host_memory=6 * GIB))
     flags = ["plan", "--pretrained_model_name_or_path", full_size("flux"), "--instance_data_dir", str(photos)]
     flags += ["--instance_prompt", "sks", "--output_dir", str(tmp_path / "output"), "--work_dir", str(tmp_path)]
     flags += ["--rank", "16", "--json", *demands]
@@ -123,6 +127,44 @@ def test_two_answers_on_the_bases_precision_are_refused(settings, capsys, codec,
 def test_explicit_settings_win(plan):
     assert plan("flux", 22, rank=16, fp8_base=False).layout.offload_parameters
     assert plan("sd15", 79, zero_stage=2, gradient_checkpointing=True).layout == Layout(zero_stage=2, recompute=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gpu", "host", "codec"),
+    [("flux", 7.3, 20, "fp8"), ("qwen-image", 22, 28, None), ("flux2-dev", 22, 48, "fp8")],
+)
+def test_a_base_that_does_not_fit_streams_as_few_blocks_as_it_can(plan, caplog, kind, gpu, host, codec):
+    with caplog.at_level(logging.INFO):
+        job = plan(kind, gpu, rank=16, host_memory=host, resolution=1024)
+    layout, memory = job.layout, summary.memory(job)
+    assert (layout.zero_stage, layout.frozen_codec, layout.cuda_graph) == (0, codec, False)
+    assert memory["gpu_gib"] <= gpu
+    assert memory["host_gib"] <= host
+    fewer = layout.model_copy(update={"streamed_blocks": layout.streamed_blocks - 1})
+    assert summary.memory(job.model_copy(update={"layout": fewer}))["gpu_gib"] > gpu
+    assert f"with {2 * (memory['host_gib'] - 4):.1f} GiB over PCIe" in caplog.text
+    assert ("An exact base would keep" in caplog.text) == bool(codec)
+
+
+def test_a_small_host_or_a_short_pass_is_worth_a_smaller_base(plan, monkeypatch):
+    assert not plan("flux", 12, rank=16, resolution=1024).layout.frozen_codec
+    assert plan("flux", 12, rank=16, resolution=512).layout.frozen_codec
+    monkeypatch.setattr(Hardware, "find", lambda *_, **__: Hardware(1, gpu_memory=12 * GIB, installed_memory=16 * GIB))
+    assert plan("flux", 12, rank=16, resolution=1024).layout.frozen_codec
+
+
+def test_zero3_still_offloads_when_it_is_asked_to(plan):
+    layout = plan("flux", 11, rank=16, zero_stage=3, offload_param_device="cpu").layout
+    assert (layout.zero_stage, layout.offload_parameters, layout.streamed_blocks) == (3, True, 0)
+
+
+@pytest.mark.parametrize("kind", ["flux", "qwen-image"])
+def test_an_encoder_counts_by_the_part_that_the_worker_reads(plan, kind):
+    job = plan(kind, 79, rank=16)
+    family, work = family_for(job.model, job.settings), Workload.of_job(job)
+    used = family.used_part(architectures.empty(kind, job.model.text_encoders[-1]))
+    whole, *layers = (sum(each.numel() for each in part.parameters()) for part in (used, *_layers(used)))
+    assert (work.largest_frozen_encoder, work.encoder_layer) == (whole, whole - sum(layers) + max(layers))
 
 
 def test_zero3_recomputes_a_little_rather_than_fill_the_card(plan, monkeypatch):
@@ -162,8 +204,6 @@ def test_a_job_that_cannot_fit_is_refused_with_flags_that_do(plan, full_size, ph
 
 
 def test_where_nothing_helps_it_says_so(plan):
-    with pytest.raises(BadInput, match=r"text encoder must fit .* no setting helps\. If you"):
-        plan("flux", 8)
     with pytest.raises(BadInput, match="lower --train_batch_size"):
         plan("sd15", 8, train_batch_size=256)
 

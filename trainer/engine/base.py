@@ -18,8 +18,10 @@ from .exchange import exchanged
 from .fp8 import Fp8Linear
 from .optimizers import Optimizer
 from .packs import Pack, Partition
+from .quantised import Encoded
 from .state import EMA, READERS, WEIGHT, Scalars, Shard, Weights, fill
-from .units import Assembly, Resident
+from .streaming import pinned_zeros
+from .units import Assembly, Resident, Unit
 from .world import World
 
 
@@ -38,6 +40,7 @@ class Engine(ABC):
     ) -> None:
         self.settings = job.settings
         self.world = world
+        self._codec = job.layout.frozen_codec
         self.assembly = assembly
         self.optimizer = optimizer
         self.masters = masters
@@ -50,13 +53,24 @@ class Engine(ABC):
         fill(_weight_shards(self._held(flat, pack) for flat, pack in missing), weights)
         resident |= {pack.names: flat.detach() for flat, pack in missing}
         for unit in self.assembly.units:
-            if pack := unit.packs.get("quantised"):
-                key, dtype = (unit.codec, pack.names), DTYPES[self.settings.mixed_precision]
+            if unit.matrices and (pack := unit.packs.get(unit.matrices)):
+                key = (self._codec, bool(unit.streamer), pack.names)
                 if key not in resident:
-                    resident[key] = unit.codec.load(pack, weights, dtype, self.world.device)
+                    resident[key] = self._load_matrices(unit, pack, weights)
                 unit.encoded = resident[key]
         with ThreadPoolExecutor(READERS) as readers:
             list(readers.map(lambda layer: layer.load(weights, self.world.device, resident), self.fp8_layers))
+
+    def _load_matrices(self, unit: Unit, pack: Pack, weights: Weights) -> Encoded:
+        dtype, device = DTYPES[self.settings.mixed_precision], self.world.device
+        if unit.matrices == "streamed":
+            flat = pinned_zeros((pack.numel,), dtype, device)
+            fill(_weight_shards([Partition(flat, pack.spans)]), weights)
+            return (flat,)
+        encoded = unit.codec.load(pack, weights, dtype, device)
+        if not unit.streamer:
+            return encoded
+        return tuple(pinned_zeros(each.shape, each.dtype, device).copy_(each) for each in encoded)
 
     def load_trained(self, weights: Weights) -> None:
         fill(_weight_shards(self.masters), weights)

@@ -1,6 +1,7 @@
 """From stock models with no weights to an engine that is ready to load and train them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 
 from ..families.model import Family
 from ..job import Job
+from ..plan.streaming import streamed_blocks
 from .base import Engine
 from .fp8 import use_fp8_products
 from .kernels import can_compile, can_fuse, compile_blocks
 from .plain import PlainEngine
 from .quantised import CODECS
+from .streaming import Streamer
 from .units import Assembly, Resident, Storage
 from .world import World
 from .zero import ZeroEngine
@@ -30,7 +33,8 @@ def build_engine(
     layout = job.layout
     name, block_of = job.model.denoiser, family.spec.block_of
     codec = CODECS[layout.frozen_codec] if layout.frozen_codec else None
-    storage = Storage(world.device, family.dtype, codec, world.size, resident)
+    streamers = _streamers(components[name], block_of, layout.streamed_blocks, world)
+    storage = Storage(world.device, family.dtype, codec, world.size, resident, streamers)
     fp8_layers = use_fp8_products(name, components[name], block_of) if layout.fp8_matmul else []
     compiles = layout.compile and can_compile(world.device)
     if job.settings.compile != "off" and can_fuse(world.device):
@@ -45,3 +49,13 @@ def build_engine(
     if compiles:
         compile_blocks(denoiser)
     return engine
+
+
+def _streamers(model: nn.Module, block_of: Callable[[str], str], count: int, world: World) -> dict[nn.Module, Streamer]:
+    if not count:
+        return {}
+    sizes: Counter[str] = Counter()
+    for path, parameter in model.named_parameters():
+        sizes[block_of(path)] += parameter.numel() * (".lora_" not in path)
+    del sizes[""]
+    return dict.fromkeys(map(model.get_submodule, streamed_blocks(sizes, count)), Streamer(world.device))

@@ -7,7 +7,7 @@ block; pipelines are shown diffusers' model, which they call as usual.
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .packs import Pack
 from .quantised import Codec, Encoded
+from .streaming import Streamer
 
 Resident = dict[Hashable, Any]
 """Frozen weights that are on the device already, by the names of the parameters that they hold."""
@@ -47,6 +48,8 @@ class Storage:
     """For the blocks' frozen matrices."""
     ranks: int
     resident: Resident
+    streamers: Mapping[nn.Module, Streamer] = field(default_factory=dict)
+    """For the blocks that lie in host memory."""
 
 
 class Unit(nn.Module):
@@ -64,19 +67,22 @@ class Unit(nn.Module):
 
         self.packs: dict[str, Pack] = {}
         self._refs: dict[str, list[ParameterRef]] = {}
+        self.streamer = storage.streamers.get(block)
+        self.matrices = "quantised" if codec else "streamed" if self.streamer else None
+        """The role of the frozen matrices, if they are stored apart from the other frozen weights."""
         for ref in refs:
             # Norms and biases are few, and sensitive. A table of them has two dimensions, but is no layer's weight.
-            is_quantised = codec and ref.parameter.ndim > 1 and ref.attribute == "weight"
-            role = "trained" if ref.parameter.requires_grad else "quantised" if is_quantised else "frozen"
+            apart = self.matrices if ref.parameter.ndim > 1 and ref.attribute == "weight" else None
+            role = "trained" if ref.parameter.requires_grad else apart or "frozen"
             self._refs.setdefault(role, []).append(ref)
         for role, chosen in sorted(self._refs.items(), reverse=True):
             pack = self.packs[role] = Pack({ref.name: tuple(ref.parameter.shape) for ref in chosen}, storage.ranks)
-            if role != "quantised":
+            if role != self.matrices:
                 flat = storage.resident.get(pack.names) if role == "frozen" else None
                 flat = torch.zeros(pack.numel, dtype=storage.dtype, device=storage.device) if flat is None else flat
                 self.register_parameter(role, nn.Parameter(flat, requires_grad=role == "trained"))
         self.encoded: Encoded = ()
-        """The "quantised" pack, once it is loaded."""
+        """The pack of `matrices`, once it is loaded."""
         if codec:
             self.codec, self.decode = codec, codec.decode
         # Between calls the block keeps an empty parameter in each place, to answer for its dtype and device.
@@ -100,13 +106,18 @@ class Unit(nn.Module):
     @contextmanager
     def _bound(self) -> Iterator[None]:
         for role, pack in self.packs.items():
-            views = pack.unpack(self.decode(*self.encoded) if role == "quantised" else getattr(self, role))
-            for ref, view in zip(self._refs[role], views, strict=True):
+            for ref, view in zip(self._refs[role], pack.unpack(self._flat(role)), strict=True):
                 ref.set(view)
         try:
             yield
         finally:
             self._unbind()
+
+    def _flat(self, role: str) -> Tensor:
+        if role != self.matrices:
+            return getattr(self, role)
+        encoded = self.streamer.fetch(self.encoded) if self.streamer else self.encoded
+        return self.decode(*encoded) if role == "quantised" else encoded[0]
 
     def _unbind(self) -> None:
         for refs in self._refs.values():

@@ -10,7 +10,8 @@ from ..base.errors import BadInput
 from ..config import Settings
 from ..job import CodecName, Job, Layout
 from .hardware import Hardware
-from .memory import GIB, Footprint
+from .memory import GIB, Footprint, streamed_bytes
+from .traffic import over_pcie
 from .workload import Workload
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,8 @@ COMPILING_PAYS = 2e12
 GAIN_WHEN_FUSED = 0.1
 """The share of that saving which blocks that are fused by hand leave."""
 BLOCKS_FREED_LATE = 8
+FLOP_PER_BYTE = 8000
+"""What a GPU computes while a byte crosses its bus: between an RTX 4090's on PCIe 4 and an H100's on PCIe 5."""
 
 
 def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Layout:
@@ -28,14 +31,15 @@ def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Lay
         raise BadInput(_contradiction(work, settings, hardware))
     if layout := next((layout for layout in layouts if _fits(work, settings, hardware, layout)), None):
         _announce_codec(layout, work, settings, hardware)
+        _announce_streaming(layout, layouts, work, settings, hardware)
         return layout
     assert hardware.gpu_memory is not None
     footprints = [Footprint.of(work, settings, layout, hardware.ranks) for layout in layouts]
     if hosts := [footprint.host for footprint in footprints if footprint.gpu <= hardware.gpu_memory]:
         raise BadInput(
-            f"This job needs about {min(hosts) / GIB:.0f} GiB of host memory for each rank, and its container allows "
-            f"{hardware.host_memory / GIB:.1f}. Raise that limit{'' if work.frozen else ', or train a LoRA'}."
-            f"{_in_four_bits(work, settings, hardware)}"
+            f"This job needs about {min(hosts) / GIB:.0f} GiB of host memory for each rank, and its container or "
+            f"--host_memory allows {hardware.host_memory / GIB:.1f}. Raise that limit"
+            f"{'' if work.frozen else ', or train a LoRA'}.{_in_four_bits(work, settings, hardware)}"
         )
     raise BadInput(
         f"This job needs about {min(footprint.gpu for footprint in footprints) / GIB:.1f} GiB on each GPU and has "
@@ -76,13 +80,43 @@ def _announce_codec(layout: Layout, work: Workload, settings: Settings, hardware
         log.info(traded, layout.frozen_codec, *sizes)
 
 
+def _announce_streaming(
+    layout: Layout, ranked: list[Layout], work: Workload, settings: Settings, hardware: Hardware
+) -> None:
+    def needs(layout: Layout) -> str:
+        host, crossing = sum(streamed_bytes(work, layout)), over_pcie(work, settings, layout, hardware.ranks)
+        return (
+            f"{layout.streamed_blocks} of {work.blocks} blocks in {host / GIB:.1f} GiB of host memory, with "
+            f"{crossing / GIB:.1f} GiB over PCIe in a step"
+        )
+
+    if layout.streamed_blocks:
+        log.info("Streaming keeps %s.", needs(layout))
+    exact = next((each for each in ranked if each.streamed_blocks and not each.frozen_codec), None)
+    if layout.frozen_codec and exact:
+        log.info("An exact base would keep %s.", needs(exact))
+
+
 def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layout]:
     layouts = [
-        layout
+        _streaming_least(layout, work, settings, hardware) if _streams(layout) else layout
         for layout in _layouts(work, settings, hardware)
         if not _broken_rules(layout, settings) and _is_allowed(layout, settings)
     ]
     return sorted(layouts, key=lambda layout: _cost(layout, work, settings, hardware))
+
+
+def _streams(layout: Layout) -> bool:
+    return layout.offload_parameters and layout.zero_stage == 0
+
+
+def _streaming_least(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> Layout:
+    """With as many blocks on the GPU as fit. If none does, or there is no GPU, all are streamed."""
+    for count in range(1, work.blocks + 1):
+        layout = layout.model_copy(update={"streamed_blocks": count})
+        if Footprint.of(work, settings, layout, hardware.ranks).gpu <= (hardware.gpu_memory or 0):
+            break
+    return layout
 
 
 def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator[Layout]:
@@ -94,7 +128,7 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
         offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding = flags
         if (stage < 3 and (keep or node_copy)) or keep + node_copy + offload_parameters > 1:
             continue
-        if (graph and (stage or not may_graph)) or (node_copy and not hardware.node_ranks):
+        if (graph and (stage or offload_parameters or not may_graph)) or (node_copy and not hardware.node_ranks):
             continue
         yield Layout.model_construct(
             zero_stage=stage,
@@ -129,7 +163,11 @@ def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
         "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3": (
             layout.offload_optimizer and (plain or lean)
         ),
-        "offloading the weights needs ZeRO stage 3": layout.offload_parameters and layout.zero_stage < 3,
+        "offloading the weights needs ZeRO stage 3, or stage 0 with a LoRA and gradient checkpointing": (
+            layout.offload_parameters
+            and layout.zero_stage < 3
+            and not (plain and settings.method == "lora" and layout.recompute == 1)
+        ),
         "--use_8bit_adam needs --optimizer adamw": layout.eight_bit_adam and settings.optimizer != "adamw",
         "Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0": (
             settings.optimizer == "prodigy" and not plain
@@ -140,8 +178,8 @@ def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
         f"{codec_flag} needs a LoRA, ZeRO stage 0 and gradient checkpointing": (
             quantised and not (plain and settings.method == "lora" and layout.recompute == 1)
         ),
-        f"--fp8_matmul needs ZeRO stage 0, 1 or 2, and no {codec_flag}": (
-            layout.fp8_matmul and (layout.zero_stage == 3 or quantised)
+        f"--fp8_matmul needs ZeRO stage 0, 1 or 2, weights on the GPU, and no {codec_flag}": (
+            layout.fp8_matmul and (layout.zero_stage == 3 or layout.offload_parameters or quantised)
         ),
     }
     return [rule for rule, broken in rules.items() if broken]
@@ -176,7 +214,19 @@ def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware
     if not layout.cuda_graph:
         cost += 0.5 if work.is_unet else 0.15
     cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + bool(layout.frozen_codec)
-    return cost + 3 * layout.offload_optimizer + 3 * layout.offload_parameters
+    if layout.offload_parameters:
+        cost += _waiting_for_blocks(layout, work, settings, hardware) + (3 if layout.zero_stage else 0.05)
+    return cost + 3 * layout.offload_optimizer
+
+
+def _waiting_for_blocks(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> float:
+    """Copies hide behind a third of a step's arithmetic going forward, and behind a step's worth going backward."""
+    if not (work.frozen and hardware.is_cuda):
+        return 0
+    fetched = over_pcie(work, settings, layout, hardware.ranks) / (2 * settings.gradient_accumulation_steps)
+    copying = fetched * FLOP_PER_BYTE / (3 * work.frozen * work.tokens)
+    overfills = Footprint.of(work, settings, layout, hardware.ranks).host > hardware.installed_memory
+    return max(0, copying - 1 / 3) + max(0, copying - 1) + 10 * overfills
 
 
 def _is_cramped(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> bool:
@@ -203,8 +253,6 @@ def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
         more = replace(hardware, ranks=ranks)
         if any(_fits(work, free, more, layout) for layout in _ranked(work, free, more)):
             return f"It would fit on {ranks} such GPUs{'' if work.frozen else ', and may as a LoRA (--rank 16)'}."
-    if work.largest_frozen_encoder * work.bytes_per_value > 0.85 * (hardware.gpu_memory or 0):
-        return "Its largest text encoder must fit on one GPU, so no setting helps."
     return "More such GPUs would not help: lower --train_batch_size or --resolution."
 
 

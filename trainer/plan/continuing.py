@@ -27,6 +27,12 @@ def continuing(settings: Settings) -> tuple[Settings, Manifest | None]:
             resumed = named_checkpoint(name, store, settings.upload_timeout).manifest()
     if resumed:
         stored = resumed.settings
+        if stored.get("fp8_base") and "base_precision" not in stored:
+            log.warning(
+                "Step %d was reached on a base cast to fp8 with no scales. Further steps take a more exact base, so "
+                "the loss may shift.",
+                resumed.step,
+            )
         settings = settings.with_defaults(use_8bit_adam=stored.get("use_8bit_adam", False))
     else:  # people delete the checkpoints of a finished run
         record = read_record(store)

@@ -1,5 +1,6 @@
 """The GPUs and the host memory that a job is planned for."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Hardware:
     gpu_memory: float | None = None
     """In bytes, for each rank. None on a CPU."""
     host_memory: float = float("inf")
-    """For each rank, by the container's limit."""
+    """For each rank, by --host_memory and the container's limit."""
     installed_memory: float = float("inf")
     """For each rank. It only earns a warning, since some machines grow as they are used."""
     has_bf16: bool = True
@@ -40,14 +41,15 @@ class Hardware:
         ranks, cap = placement.world_size, settings.gpu_memory and settings.gpu_memory * GIB
         alike = placement.nodes > 1 and len(set(placement.slots)) == 1 and placement.nproc_per_node > 1
         node_ranks = placement.nproc_per_node if alike else 0
+        host_cap = (settings.host_memory or math.inf) * GIB / placement.nproc_per_node
         if not (gpus := visible_gpus()):
-            return cls(ranks, node_ranks, cap) if cap and described else cls(ranks, node_ranks, is_cuda=False)
+            return cls(ranks, node_ranks, cap, host_cap) if cap and described else cls(ranks, node_ranks, is_cuda=False)
         sharers = workers_per_gpu(placement, os.environ) if settings.share_gpus else 1
         return cls(
             ranks,
             node_ranks,
             gpu_memory=cap or min(gpu.memory for gpu in gpus) / sharers,
-            host_memory=_host_memory() / placement.nproc_per_node,
+            host_memory=min(host_cap, _host_memory() / placement.nproc_per_node),
             installed_memory=psutil.virtual_memory().total / placement.nproc_per_node,
             has_bf16=all(gpu.capability >= (8, 0) for gpu in gpus),
             has_fp8=all(gpu.capability >= (8, 9) for gpu in gpus),

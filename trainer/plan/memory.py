@@ -17,6 +17,8 @@ COLLECTIVES = 1.0 * GIB
 LONE_COMMUNICATOR = 0.625 * GIB
 """What NCCL takes with nobody to talk to, as under DeepSpeed on one GPU."""
 WORKSPACE = 0.25 * GIB
+PROMPTS = 1.0 * GIB
+"""On their way through a text encoder."""
 HOST_RUNTIME = 4 * GIB
 VAE_VALUES_PER_PIXEL = 1300
 """Live at once while a picture is decoded."""
@@ -73,17 +75,22 @@ class Footprint:
         if layout.offload_optimizer:
             host += optimizer + 4 * trained * share
             optimizer = trained * value if stage == 1 else 0
-        if layout.offload_parameters:
+        if streamed := streamed_bytes(work, layout):  # one block is always on its way
+            host, weights = host + sum(streamed), weights - sum(streamed) + max(streamed)
+        elif layout.offload_parameters:
             host, weights = host + weights * (1 if PINS_EXACTLY else ROUNDED_UP), 0
 
         working = _working(work, settings, layout, share)
         fixed = outside_torch(layout, ranks) + WORKSPACE
-        peak = max(weights + optimizer + working, work.largest_frozen_encoder * value)
+        whole_encoder = work.largest_frozen_encoder * value
+        needed = max(weights + optimizer + working, min(whole_encoder, work.encoder_layer * value + PROMPTS))
+        # An encoder is read whole if there is room, and else a layer at a time.
+        encoding = min(fixed + HEADROOM * whole_encoder, (settings.gpu_memory or 0) * GIB)
         return cls(
             weights=weights,
             optimizer=optimizer,
             working=working,
-            gpu=fixed + HEADROOM * peak,
+            gpu=max(fixed + HEADROOM * needed, encoding),
             host=host,
             checkpoint=trained * stored,
         )
@@ -93,6 +100,13 @@ def encoded_bytes(codec: CodecName, bytes_per_scale: int) -> float:
     """Of one value, with its share of a scale."""
     code, row = {"fp8": (1, 256), "int8": (1, 256), "nf4": (0.5, 64)}[codec]
     return code + bytes_per_scale / row
+
+
+def streamed_bytes(work: Workload, layout: Layout) -> list[float]:
+    """Of each block that lies in host memory."""
+    value = work.bytes_per_value
+    each = encoded_bytes(layout.frozen_codec, value) if layout.frozen_codec else value
+    return [size * each for size in work.streamed(layout.streamed_blocks)]
 
 
 def outside_torch(layout: Layout, ranks: int) -> float:
@@ -112,6 +126,7 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     passes = value * (kept + live_blocks * activations / work.blocks)
     if not work.frozen:
         passes += 2 * block  # its gradients, loose and then packed
+    passes += max(streamed_bytes(work, layout), default=0)
     if layout.frozen_codec:
         passes += block
     if layout.frozen_codec == "nf4":  # unless it is compiled, decoding makes an int32 index for every two values

@@ -5,6 +5,7 @@ from typing import Self
 
 from ..config import Settings
 from ..job import Layout
+from .memory import streamed_bytes
 from .workload import Workload
 
 
@@ -32,6 +33,15 @@ class Traffic:
             return cls(ring(gathered + passes * trained, ranks), 0)
         # Only weights that have just been updated come from other nodes.
         return cls(ring(trained + passes * trained, ranks), ring(gathered - trained, layout.node_ranks))
+
+
+def over_pcie(work: Workload, settings: Settings, layout: Layout, ranks: int) -> float:
+    """The bytes of offloaded weights, and of their gradients, that cross a rank's bus in one step."""
+    value, fetched = work.bytes_per_value, sum(streamed_bytes(work, layout))
+    if layout.zero_stage == 3 and layout.offload_parameters:
+        fetched = (work.trained + work.frozen) * value / ranks
+    updated = 2 * work.trained * value / ranks * layout.offload_optimizer
+    return 2 * settings.gradient_accumulation_steps * fetched + updated
 
 
 def ring(size: float, ranks: int) -> float:

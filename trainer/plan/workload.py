@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +12,9 @@ from ..config import Settings
 from ..data import Dataset
 from ..job import Job
 from ..models import Model
+from .streaming import streamed_blocks
+
+UNUSED_IN_ENCODERS = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|lm_head)\.")
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,14 @@ class Workload:
     last_used: int
     """What ZeRO-3 still holds when the backward pass begins: one block, and the layers outside any."""
     largest_frozen_encoder: int
+    """Without the parts that see pictures or predict words."""
+    encoder_layer: int
+    """The most that any of them holds when it is read a layer at a time."""
     vae: int
-    blocks: int
+    block_sizes: Mapping[str, int]
+    """Of the denoiser's blocks, by name."""
+    tokens: float
+    """That pass through a block. A UNet's count is that of its first level."""
     activations: float
     block_inputs: float
     """What remains of the activations when every block is recomputed."""
@@ -38,6 +47,14 @@ class Workload:
     has_fixed_shapes: bool
     is_fused: bool
     bytes_per_value: int
+
+    @property
+    def blocks(self) -> int:
+        return len(self.block_sizes)
+
+    def streamed(self, count: int) -> list[int]:
+        """The sizes of the blocks in host memory, when there are so many."""
+        return [self.block_sizes[name] for name in streamed_blocks(self.block_sizes, count)] if count else []
 
     @classmethod
     def of_job(cls, job: Job) -> Self:
@@ -61,15 +78,18 @@ class Workload:
             blocks[model.spec.block_of(key)] += math.prod(shape)
         activations, inputs = model.spec.activations(model, pixels, settings.max_sequence_length, frozen=bool(frozen))
         images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
+        encoders = [_layers(shapes[name]) for name in model.text_encoders if name not in in_step]
         return cls(
             trained=trained,
             frozen=frozen,
             largest_block=max(blocks.values()),
             outside_blocks=blocks[""],
             last_used=blocks[""] + min(size for name, size in blocks.items() if name),
-            largest_frozen_encoder=max((sizes[name] for name in model.text_encoders if name not in in_step), default=0),
+            largest_frozen_encoder=max((layers.total() for layers in encoders), default=0),
+            encoder_layer=max((layers.pop("", 0) + max(layers.values()) for layers in encoders), default=0),
             vae=sizes["vae"],
-            blocks=len(blocks.keys() - {""}),
+            block_sizes={name: size for name, size in blocks.items() if name},
+            tokens=images * (pixels / model.multiple**2 + settings.max_sequence_length),
             activations=images * activations,
             block_inputs=images * inputs,
             pixels=max(pixels, settings.resolution**2),
@@ -79,6 +99,16 @@ class Workload:
             is_fused=model.spec.is_fused,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
+
+
+def _layers(shapes: dict[str, tuple[int, ...]]) -> Counter[str]:
+    """The sizes of a text encoder's layers, and under "" that of the rest."""
+    sizes: Counter[str] = Counter()
+    for key, shape in shapes.items():
+        if not UNUSED_IN_ENCODERS.search(key):
+            layer = re.match(r".*?\.\d+\.", key)
+            sizes[layer[0] if layer else ""] += math.prod(shape)
+    return sizes
 
 
 def _adapters(shapes: dict[str, tuple[int, ...]], settings: Settings, is_denoiser: bool) -> int:

@@ -15,7 +15,8 @@ class HardwareSettings(Group):
     offload_optimizer_device: Literal["none", "cpu"] = "none"
     """Keep the optimizer in host memory (default: only when nothing else fits)."""
     offload_param_device: Literal["none", "cpu"] = "none"
-    """Keep the weights in host memory, at ZeRO stage 3 (default: only when nothing else fits)."""
+    """Keep weights in host memory: at ZeRO stage 0 the blocks that the GPU has no room for, at stage 3 all (default:
+    only when they do not fit)."""
     gradient_checkpointing: bool = False
     """Recompute every block in the backward pass (default: only as many as memory demands)."""
     use_8bit_adam: bool = False
@@ -23,7 +24,7 @@ class HardwareSettings(Group):
     stochastic_rounding: bool = False
     """Train bf16 weights with no fp32 copy, rounding at random (default: only when a copy does not fit)."""
     fp8_base: bool = False
-    """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit on the GPU)."""
+    """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit, or would stream too slowly)."""
     base_precision: Literal["auto", "fp8", "int8", "nf4"] = "auto"
     """How a LoRA's frozen base is stored. int8 is the size of fp8 and more exact; nf4 is half that size and less
     exact. auto leaves it to --fp8_base."""
@@ -36,6 +37,8 @@ class HardwareSettings(Group):
     turns off CUDA graphs."""
     gpu_memory: PositiveFloat | None = None
     """GiB to use on each GPU (default: all of it). With `plan`, describes GPUs that this machine lacks."""
+    host_memory: PositiveFloat | None = None
+    """GiB of host memory to plan for on each node (default: the container's limit)."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,24 @@
+"""What a run that has begun tells its next attempt."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from trainer.config import Settings
+from trainer.plan.continuing import continuing
+from trainer.state.manifest import MANIFEST, Manifest
+
+RELEASED = Path(__file__).parents[1] / "storage" / "format-1"
+
+
+@pytest.mark.parametrize(
+    ("stored", "notices"), [({"fp8_base": True}, 1), ({"fp8_base": True, "base_precision": "fp8"}, 0), ({}, 0)], ids=str
+)
+def test_a_checkpoint_from_an_unscaled_fp8_base_resumes_with_a_notice(settings, tmp_path, caplog, stored, notices):
+    file = shutil.copytree(RELEASED, tmp_path / "output") / "checkpoint-3" / MANIFEST
+    manifest = Manifest.decode(file.read_bytes(), str(file))
+    file.write_bytes(manifest.model_copy(update={"settings": manifest.settings | stored}).encode())
+    _, resumed = continuing(Settings(**settings()))
+    assert resumed.step == 3
+    assert caplog.text.count("fp8 with no scales") == notices
