@@ -11,6 +11,6 @@ from trainer.train.stock import StockSampler
 @pytest.mark.parametrize("kind", FIRST_KINDS)
 def test_guidance_changes_the_picture(miniature, kind):
     family = family_of(miniature(kind))
-    sampler = StockSampler(family.model, None, family.settings.max_sequence_length)
+    sampler = StockSampler(family.model, None, family.settings)
     weak, strong = (np.array(sampler.draw("sks", 0, (WIDTH, HEIGHT), 2, guidance)) for guidance in (1.0, 6.0))
     assert (weak != strong).any()

@@ -1,5 +1,8 @@
 """Each path that only a GPU takes, against the plain one."""
 
+from pathlib import Path
+
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,8 @@ from tests.train.oracle import draw, stock_pipeline
 from trainer.base.seeds import derive_seed
 from trainer.engine import kernels
 from trainer.engine.base import Engine
+from trainer.models.layout import LORA_FILE
+from trainer.train import stock
 
 EXACT = {"mixed_precision": "no", "adam_epsilon": 1e-4, "max_train_steps": 5, "gradient_accumulation_steps": 2}
 TEXT_TO_IMAGE = ("sd", "sdxl", "sd3", "flux", "flux2", "flux2-dev", "chroma", "krea2", "qwen-image", "z-image")
@@ -85,8 +90,27 @@ def test_previews_are_the_pictures_of_the_stock_pipeline(settings, kind, compile
     resolved, pipeline = job_for(**job), stock_pipeline(job["pretrained_model_name_or_path"])
     pipeline.load_lora_weights(output)
     guidance = resolved.model.spec.guidance_arguments(resolved.settings.validation_guidance_scale)
-    stock = np.array(draw(pipeline, "sks", derive_seed(0, "preview", 1), output_type="pil", **guidance), int)
-    assert abs(last - stock).max() <= 1 < abs(last - first).max()
+    expected = np.array(draw(pipeline, "sks", derive_seed(0, "preview", 1), output_type="pil", **guidance), int)
+    assert abs(last - expected).max() <= 1 < abs(last - first).max()
+
+
+def sampled_and_stock(job, room):
+    stock.ROOM_FOR_WEIGHTS = room / torch.cuda.mem_get_info()[0]
+    lora, guidance = Path(job.settings.output_dir, LORA_FILE), job.settings.validation_guidance_scale
+    sampler = stock.StockSampler(job.model, lora, job.settings)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(job.model.path, torch_dtype=torch.bfloat16).to("cuda")
+    pipeline.load_lora_weights(lora)
+    options = job.model.spec.guidance_arguments(guidance) | {"output_type": "pil"}
+    ours = [np.array(sampler.draw("sks", seed, (32, 32), 2, guidance), int) for seed in (0, 1)]
+    return ours, [np.array(draw(pipeline, "sks", seed, **options), int) for seed in (0, 1)]
+
+
+@pytest.mark.parametrize(("kind", "room"), [*((kind, 2**33) for kind in TEXT_TO_IMAGE), ("flux", 1)])
+def test_sample_draws_what_the_stock_pipeline_does(settings, kind, room):
+    job = settings(kind, rank=4, learning_rate=1e-2)
+    train(**job)
+    ((ours, expected),) = on_ranks(1, sampled_and_stock, job_for(**job), room)
+    assert abs(ours[1] - expected[1]).mean() < 0.1 * abs(expected[0] - expected[1]).mean()
 
 
 def forbid_waiting_for_the_gpu():

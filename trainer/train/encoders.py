@@ -36,7 +36,8 @@ class Encoder:
         whole: Any = build_empty(model, name)
         self.module = part(whole).requires_grad_(False).eval()
         self._weights, self._device = BaseWeights(model), device
-        in_fp32 = set(whole._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()  # T5's overflow in fp16
+        # As their own loaders do. T5's would overflow in fp16.
+        in_fp32 = set(whole._keep_in_fp32_modules or ()) if dtype == torch.float16 or name == model.denoiser else set()
         prefix = next(path for path, module in whole.named_modules() if module is self.module)
         self._names: dict[int, str] = {}
         for key, parameter in self.module.named_parameters(prefix):

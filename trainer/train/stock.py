@@ -8,31 +8,55 @@ import torch
 from PIL import Image
 
 from ..base.errors import BadInput
+from ..config import Settings
+from ..engine.graphs import Graphed
+from ..engine.kernels import can_fuse
+from ..families.model import family_for
 from ..models import Model
 from ..models.loading import load_pipeline
+from .encoders import Encoder
 
 ROOM_FOR_WEIGHTS = 0.8  # of the GPU's free memory
-ADAPTER = "trained"
+ADAPTER = "default"
+
+
+def _pipeline(model: Model, lora_file: Path | None, settings: Settings) -> Any:
+    """On a GPU that holds it all, with training's loader and kernels. A smaller one takes a part at a time."""
+    if not torch.cuda.is_available():
+        return _with_lora(load_pipeline(model), lora_file)
+    device, room = torch.device("cuda"), ROOM_FOR_WEIGHTS * torch.cuda.mem_get_info()[0]
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    sizes = [dtype.itemsize * sum(info.numel for info in model.tensors(name).values()) for name in model.spec.networks]
+    if sum(sizes) > room:
+        pipeline = _with_lora(load_pipeline(model, dtype), lora_file)
+        (pipeline.enable_model_cpu_offload if max(sizes) < room else pipeline.enable_sequential_cpu_offload)()
+        return pipeline
+    networks = {name: Encoder(model, name, dtype, device).whole() for name in (model.denoiser, *model.text_encoders)}
+    pipeline, denoiser = (
+        _with_lora(load_pipeline(model, dtype, device, **networks), lora_file),
+        networks[model.denoiser],
+    )
+    if settings.compile != "off" and can_fuse(device):
+        family_for(model, settings).fuse(denoiser)
+    if settings.compile != "off" and model.spec.has_fixed_shapes:
+        denoiser.forward = Graphed(denoiser.forward)
+    return pipeline
+
+
+def _with_lora(pipeline: Any, file: Path | None) -> Any:
+    if file:
+        pipeline.load_lora_weights(str(file.parent), weight_name=file.name, adapter_name=ADAPTER)
+    return pipeline
 
 
 class StockSampler:
-    def __init__(self, model: Model, lora_file: Path | None, max_sequence_length: int | None) -> None:
-        dtype = torch.float32
-        if gpu := torch.cuda.is_available():
-            dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-        self._pipeline = pipeline = load_pipeline(model, dtype)
+    def __init__(self, model: Model, lora_file: Path | None, settings: Settings) -> None:
+        self._pipeline = pipeline = _pipeline(model, lora_file, settings)
         pipeline.set_progress_bar_config(disable=True)
-        if lora_file:
-            pipeline.load_lora_weights(str(lora_file.parent), weight_name=lora_file.name, adapter_name=ADAPTER)
-        if gpu:
-            networks = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
-            size = sum(parameter.nbytes for network in networks for parameter in network.parameters())
-            if size < ROOM_FOR_WEIGHTS * torch.cuda.mem_get_info()[0]:
-                pipeline.to("cuda")
-            else:
-                pipeline.enable_model_cpu_offload()
         self._spec, self._takes = model.spec, inspect.signature(pipeline.__call__).parameters
-        self._length = {"max_sequence_length": max_sequence_length} if "max_sequence_length" in self._takes else {}
+        self._length = (
+            {"max_sequence_length": settings.max_sequence_length} if "max_sequence_length" in self._takes else {}
+        )
         self._negative: dict[str, Any] = {}
         self._references: dict[str, Any] = {}
 

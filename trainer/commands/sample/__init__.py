@@ -138,7 +138,7 @@ def _generate(
 
     from ...train.stock import StockSampler
 
-    sampler = StockSampler(model, adapter, settings.max_sequence_length)
+    sampler = StockSampler(model, adapter, settings)
     if arguments.lora_scale is not None:
         sampler.scale_lora(arguments.lora_scale)
     if references:
