@@ -9,6 +9,7 @@ import shlex
 import shutil
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle, pairwise
 from pathlib import Path
 from statistics import mean, median
@@ -94,15 +95,21 @@ class Jobs:
         )
 
     def mixed(self, name: str) -> None:
-        job = self._train(name, "--resolution=512,768,1024", "--max_train_steps=72")
-        record(self.results, name, {"seconds_per_step": mean(job.steps[len(job.steps) // 3 :])})
+        """After three rounds of the three sizes, which record their graphs."""
+        job = self._train(name, "--resolution=512,768,1024", "--max_train_steps=60")
+        record(self.results, name, {"seconds_per_step": mean(job.steps[9:])})
 
     def picture(self, name: str) -> None:
         flags = ["--fp8_matmul", "--compile=on"] if name.endswith("fp8") else []
         job = self._train(name, "--max_train_steps=8", f"--export_prompt={PROMPT}", *flags)
-        log = self.results.with_name(f"{name}.baseline.log")
+        figures = {"seconds": job.each("Pictures"), "baseline_seconds": self._stock_picture}
+        record(self.results, name, figures | {"warm_up_seconds": job.warm_up})
+
+    @cached_property
+    def _stock_picture(self) -> float | None:
+        log = self.results.with_name("flux-picture.baseline.log")
         stock = measure("baselines.picture", self.model, self.scratch / "output", log=log, limit=300, environment={})
-        record(self.results, name, {"seconds": job.each("Pictures"), "baseline_seconds": stock.get("seconds")})
+        return stock.get("seconds")
 
     def sample(self, name: str) -> None:
         """With the weights of the job before."""
