@@ -113,18 +113,6 @@ def test_sd_1_as_it_was_published_in_2022(miniature, copy_of, tmp_path):
         assert_same(state(pipe), expected)
 
 
-def test_a_flux_bundle_with_a_quantised_t5_takes_the_pipelines(one_file, miniature, tmp_path, caplog):
-    file, pipe = one_file("flux")
-    bundle = {f"model.diffusion_model.{k.replace('.scale', '.weight')}": v for k, v in load_file(file).items()}
-    for name, value in pipe.text_encoder_2.state_dict().items():
-        bundle[f"text_encoders.t5xxl.transformer.{name}"] = value.to(torch.float8_e4m3fn)
-    save_file(bundle, tmp_path / "bundle.safetensors")
-    model = opened(tmp_path / "bundle.safetensors", tmp_path, base_pipeline=miniature("flux"))
-    assert model.fingerprint("transformer") == opened(tmp_path / "out", tmp_path).fingerprint("transformer")
-    assert model.fingerprint("text_encoder_2") == opened(miniature("flux"), tmp_path).fingerprint("text_encoder_2")
-    assert "quantised" in caplog.text
-
-
 def test_files_that_cannot_be_trained_are_refused(one_file, miniature, copy_of, tmp_path):
     file, _ = one_file("flux")
     tensors, entry = load_file(file), "model.diffusion_model.input_blocks.0.0.weight"
@@ -134,7 +122,7 @@ def test_files_that_cannot_be_trained_are_refused(one_file, miniature, copy_of, 
         (tensors | {"txt_in.weight": torch.ones(32, 25)}, "flux", r"txt_in\.weight has the shape \(32, 25\)"),
         ({key: value for key, value in tensors.items() if key != "txt_in.bias"}, "flux", r"lacks txt_in\.bias"),
         (tensors | {"img_in.weight": torch.ones(32, 384)}, "flux", "Fill"),
-        ({key: value.to(torch.float8_e4m3fn) for key, value in tensors.items()}, "flux", "quantised"),
+        ({key: value.to(torch.int8) for key, value in tensors.items()}, "flux", "quantised"),
         ({entry: torch.ones(16, 9, 3, 3)}, "sd", "inpainting"),
         ({"control_model.input_hint_block.0.weight": torch.ones(1)}, "sd", "ControlNet"),
         ({"lora_unet_x.lora_up.weight": torch.ones(1)}, "sd", "is a LoRA"),
@@ -234,15 +222,18 @@ def test_parts_that_converters_named_otherwise_are_read(one_file, miniature, tmp
 def test_a_part_that_is_there_and_cannot_be_read_is_refused(one_file, miniature, tmp_path):
     file, _ = one_file("sd")
     tensors, bad = load_file(file), tmp_path / "bad.safetensors"
-    fp8 = {key: value.to(torch.float8_e4m3fn) for key, value in tensors.items() if key.startswith("cond_stage")}
+    int8 = {key: value.to(torch.int8) for key, value in tensors.items() if key.startswith("cond_stage")}
     for content, cause in [
         (renamed(tensors, "cond_stage", {"fc1": "dense"}), r"lacks cond_stage.*fc1.*text_encoder cannot be read"),
         (renamed(tensors, "cond_stage", {".transformer.": ".clip."}), "no place. Its text_encoder cannot be read"),
-        (tensors | fp8, "quantised.*text_encoder cannot be read"),
+        (tensors | int8, "quantised.*text_encoder cannot be read"),
         (renamed(tensors, "first_stage", {"stage_model.": "stage_model.inner."}), "VAE cannot be read"),
     ]:
         save_file(content, bad)
         with pytest.raises(BadInput, match=cause):
             opened(bad, tmp_path, base_pipeline=miniature("sd"))
+        model = opened(bad, tmp_path, base_pipeline=miniature("sd"), fall_back_to_pipeline=True)
+        part = "vae" if "VAE" in cause else "text_encoder"
+        assert model.fingerprint(part) == opened(miniature("sd"), tmp_path).fingerprint(part)
     model = opened(bad, tmp_path, base_pipeline=miniature("sd"), pretrained_vae_model_name_or_path=miniature("sd"))
     assert model.fingerprint("vae") == opened(miniature("sd"), tmp_path).fingerprint("vae")

@@ -43,6 +43,7 @@ def main(argv: list[str]) -> int:
     # What the run started from is in the checkpoint now, and how its base was named holds for that name only.
     forgotten = ["pretrained_lora_name_or_path", *(BASE_MODEL if "pretrained_model_name_or_path" in chosen else ())]
     settings = checkpoint.settings.replace(**dict.fromkeys(forgotten) | chosen)
+    settings = settings.with_defaults(fall_back_to_pipeline=True)  # as the runs did that stored no such setting
     check_settings(settings)
     cache_dir = cache_folder(chosen.get("work_dir"))
     model = _base_model(settings, checkpoint, cache_dir, named=any(name.startswith("pretrained") for name in chosen))

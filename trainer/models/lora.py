@@ -20,6 +20,7 @@ from ..config import Settings
 from ..families import naming
 from . import prediction
 from .cache import make_once
+from .floats import decode
 from .headers import FLOATS, TensorFile, TensorInfo
 from .kohya import Layer, flatten, kohya_layers, layers
 from .layout import LORA_FILE
@@ -145,12 +146,9 @@ def _known_layers(model: Model) -> dict[str, Layer]:
 
 
 def _matrix(info: TensorInfo, label: str) -> Matrix:
-    if info.dtype == "BF16":  # the upper half of an fp32
-        values = (np.frombuffer(info.read(), np.uint16).astype(np.uint32) << 16).view(np.float32)
-    elif info.dtype in FLOATS or info.dtype in ("I64", "I32"):
-        values = np.frombuffer(info.read(), f"{info.dtype[0].lower()}{info.itemsize}").astype(np.float32)
-    else:
+    if info.dtype not in (*FLOATS, "I64", "I32"):
         raise BadInput(f"{label} is quantised ({info.dtype}). Use its fp32, fp16 or bf16 release.")
+    values = decode(info.read(), info.dtype)
     if not np.isfinite(values).all():
         raise BadInput(f"{label} holds values that are not finite: its training diverged. Use an earlier one.")
     return values.reshape(math.prod(info.shape[:1]), math.prod(info.shape[1:]))

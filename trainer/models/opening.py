@@ -10,7 +10,8 @@ from typing import Any
 from ..base.errors import BadInput, Failure
 from ..config import Settings
 from ..families import SPECS
-from . import cache, layout, prediction, single_file
+from ..families.naming import Section
+from . import cache, fp8, layout, prediction, single_file
 from .checks import check_configs, check_model, check_settings, identify
 from .headers import TensorInfo
 from .lazy import LazyTensor
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 def open_model(settings: Settings, cache_dir: Path, *, weights: bool = True) -> Model:
     """Without `weights`, remote and converted files end after their headers: enough to plan, and not to train."""
     check_settings(settings)
-    opener = Opener(cache_dir.absolute(), settings.variant, weights, extras=settings.method == "full")
+    extras, fall_back = settings.method == "full", settings.fall_back_to_pipeline
+    opener = Opener(cache_dir.absolute(), settings.variant, weights, extras, fall_back)
     model = opener.open(
         settings.pretrained_model_name_or_path,
         revision=settings.revision,
@@ -56,6 +58,7 @@ class Opener:
     weights: bool = True
     extras: bool = True
     """Also bring what training does without and a whole pipeline includes, such as a safety checker."""
+    fall_back: bool = False
 
     @_file_errors()
     def open(
@@ -134,7 +137,7 @@ class Opener:
                 f"{source.label} is one component of a model. Name the pipeline, which has a {layout.INDEX}."
             )
         path = source.only_file(f"model: neither a {layout.INDEX} nor a .safetensors file")
-        single_file.check_kind(source.tensors([path], weights=False), source.label)
+        single_file.check_kind(fp8.widened(source.tensors([path], weights=False)), source.label)
         return source.tensors([path], weights=self.weights), source.metadata(path)
 
     def _weight_paths(self, source: Source, folder: str) -> list[str]:
@@ -163,34 +166,54 @@ class Opener:
         self, tensors: dict[str, TensorInfo], label: str, pipeline: Source, outline: Model, *, with_vae: bool
     ) -> dict[str, Path]:
         """The folders of those components that a single file holds. The pipeline's stand in only for absent ones."""
-        folders, sections = {}, outline.spec.sections(outline.config(outline.denoiser))
-        never_tuned = set(outline.text_encoders) - set(outline.trainable_text_encoders)
+        sections = outline.spec.sections(outline.config(outline.denoiser))
+        if not self.fall_back and (bundled := single_file.language_model(tensors)):
+            sections = dict.fromkeys(outline.text_encoders, bundled) | sections
+        wide, folders = fp8.widened(tensors), {}
         for name, section in sections.items():
             if name == "vae" and not with_vae:
                 continue
-            if name in never_tuned and any(info.itemsize == 1 for info in single_file.held(tensors, section).values()):
-                self._tell(logging.WARNING, f"The {name} in {label} is quantised, so that of {pipeline.label} is used.")
-                continue
-            wanted = pipeline.tensors(self._weight_paths(pipeline, name), weights=False)
-            try:
-                extracted = single_file.extract(tensors, section, wanted, outline.config(name), label)
-                if name == outline.denoiser:
-                    single_file.check_denoiser(tensors, extracted, label)
-            except BadInput as error:
-                advice = {
-                    outline.denoiser: f"It is not like {pipeline.label}: see --base_pipeline.",
-                    "vae": "Its VAE cannot be read: give another as --pretrained_vae_model_name_or_path.",
-                }
-                raise BadInput(f"{error} {advice.get(name, _unreadable(name))}") from None
-            if extracted:
+            readable = tensors if self.fall_back and name != outline.denoiser else wide
+            if extracted := self._extract(readable, label, name, section, pipeline, outline):
                 folders[name] = self._convert(outline.folder(name), outline.weights_stem(name), extracted)
+                if any(isinstance(made.pieces[0], fp8.Widened) for made in extracted.values()):
+                    self._tell(logging.INFO, f"The {name} in {label} is in fp8, and is read as bf16.")
 
-        stray = single_file.stray_text_encoder(tensors, sections.values())
-        for name in [name for name in outline.text_encoders if stray and name not in folders]:
-            if name not in never_tuned:
-                raise BadInput(f"{label} has {stray}, for which there is no place. {_unreadable(name)}")
-            self._tell(logging.WARNING, f"{stray} in {label} is not read: the {name} of {pipeline.label} is used.")
+        if stray := single_file.stray_text_encoder(tensors, sections.values()):
+            for name in [name for name in outline.text_encoders if name not in folders]:
+                self._unreadable(f"{label} has {stray}, for which there is no place.", name, pipeline)
         return folders
+
+    def _extract(
+        self, tensors: dict[str, TensorInfo], label: str, name: str, section: Section, pipeline: Source, outline: Model
+    ) -> dict[str, LazyTensor]:
+        paths = self._weight_paths(pipeline, name)
+        wanted = pipeline.tensors(paths, weights=False)
+        # A language model's head and vision tower are never run, and bundles often leave them out.
+        decoder = {key: info for key, info in wanted.items() if single_file.DECODER.match(key)}
+        needed = decoder if decoder and name in outline.text_encoders else wanted
+        try:
+            extracted = single_file.extract(tensors, section, needed, outline.config(name), label)
+            if name == outline.denoiser:
+                single_file.check_denoiser(tensors, extracted, label)
+        except BadInput as error:
+            if name == outline.denoiser:
+                raise BadInput(f"{error} It is not like {pipeline.label}: see --base_pipeline.") from None
+            self._unreadable(str(error), name, pipeline)
+            return {}
+        if extracted and (rest := sorted(wanted.keys() - needed.keys())):
+            stock = pipeline.tensors(paths, weights=self.weights)
+            extracted |= {key: LazyTensor.of(stock[key]) for key in rest}
+        return extracted
+
+    def _unreadable(self, cause: str, name: str, pipeline: Source) -> None:
+        if not self.fall_back:
+            part, other = ("VAE", " or give --pretrained_vae_model_name_or_path,") if name == "vae" else (name, "")
+            raise BadInput(
+                f"{cause} Its {part} cannot be read: use another release of the model,{other} or add "
+                f"--fall_back_to_pipeline to use that of {pipeline.label}."
+            )
+        self._tell(logging.WARNING, f"{cause} The {name} of {pipeline.label} is used instead.")
 
     def _other_scheduler(self, outline: Model, changes: dict[str, Any], prediction_type: str | None) -> dict[str, Path]:
         if outline.spec.objective != "diffusion":  # kohya writes a prediction type into flow models' headers too
@@ -209,7 +232,7 @@ class Opener:
                 return self._component(source, folder, stem)
         if "vae" not in outline.spec.sections(outline.config(outline.denoiser)):
             raise BadInput(f"{outline.spec.title} takes another VAE only as a diffusers folder, not as {source.label}.")
-        tensors = source.tensors([source.only_file("VAE")], weights=self.weights)
+        tensors = fp8.widened(source.tensors([source.only_file("VAE")], weights=self.weights))
         wanted = pipeline.tensors(self._weight_paths(pipeline, "vae"), weights=False)
         extracted = single_file.extract(tensors, single_file.BARE_VAE, wanted, outline.config("vae"), source.label)
         if not extracted:
@@ -218,10 +241,6 @@ class Opener:
 
     def _convert(self, configs: Path, stem: str, tensors: dict[str, LazyTensor]) -> Path:
         return cache.convert(configs, stem, tensors, self.cache_dir, weights=self.weights)
-
-
-def _unreadable(encoder: str) -> str:
-    return f"Its {encoder} cannot be read: use another release of the model, or save it without that part."
 
 
 def _has_weights(component: str) -> bool:

@@ -5,6 +5,7 @@ headers say which tensors to look for.
 """
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -24,6 +25,8 @@ DERIVED = ("position_ids", "encoder.embed_tokens.weight")
 """Stored by some versions of transformers and needed by none."""
 TEXT_ENCODERS = ("cond_stage_model.", "conditioner.", "text_encoders.")
 BARE_VAE = Section(("", "first_stage_model.", "vae."), naming.vae)
+DECODER = re.compile(r"^(model\.|language_model\.)*(?=(layers|embed_tokens|norm)\.)")
+"""Begins the names of a language model's tensors, other than those of its head and its vision tower."""
 
 
 def is_lora(tensors: Tensors) -> bool:
@@ -81,6 +84,13 @@ def held(tensors: Tensors, section: Section) -> dict[str, TensorInfo]:
     """All that lies under a section's prefixes, whether or not it can be read."""
     prefixes = tuple(filter(None, section.prefixes))
     return {key: info for key, info in tensors.items() if key.startswith(prefixes)}
+
+
+def language_model(tensors: Tensors) -> Section | None:
+    """Where ComfyUI has bundled one, under a name for its make and size."""
+    found = (re.fullmatch(r"(text_encoders\..+\.)model\.embed_tokens\.weight", key) for key in tensors)
+    match = next(filter(None, found), None)
+    return Section((match[1],), lambda name, _: naming.Place(DECODER.sub("model.", name))) if match else None
 
 
 def stray_text_encoder(tensors: Tensors, sections: Iterable[Section]) -> str | None:

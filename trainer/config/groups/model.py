@@ -17,6 +17,9 @@ class ModelSettings(Group):
     base_pipeline: str | None = None
     """For a single file: the diffusers model that supplies its configs, its tokenizers and any part that it lacks
     (default: the Hub's model of the file's architecture, where that is recognised)."""
+    fall_back_to_pipeline: bool = False
+    """For a single file: use --base_pipeline's in place of a VAE or text encoder that is quantised or cannot be read,
+    and of a language model."""
     pretrained_vae_model_name_or_path: str | None = None
     """A VAE to use in place of the model's own."""
     pretrained_lora_name_or_path: str | None = None
