@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import shutil
 
 import pytest
 
@@ -62,6 +63,9 @@ def test_a_broken_character_names_its_flag_or_variable(load, text):
         ({"dino_model": "mine"}, {"export_prompt": ["a dog"]}, "--dino_model "),
         ({"adam_beta1": 0.5, "optimizer": "adafactor"}, {"optimizer": "adamw"}, "--adam_beta1 has no effect"),
         ({"rank": 4, "method": "full"}, {"method": "lora"}, "--rank has no effect"),
+        ({"fall_back_to_pipeline": True}, {"fall_back_to_pipeline": False}, "--fall_back_to_pipeline has no"),
+        ({"lr_scheduler": "constant_with_warmup"}, {"lr_warmup_steps": 1}, "--lr_scheduler has no effect"),
+        ({"aspect_ratio_buckets": "32,32", "resolution": 64}, {"export_prompt": ["a dog"]}, "--resolution has no"),
         ({"learning_rate": 1e4}, {"learning_rate": 1e-4}, "Did you mean 1e-4?"),
         ({"learning_rate": 1}, {"optimizer": "prodigy"}, "or --optimizer prodigy?"),
         ({"rank": 100000}, {"rank": 128}, "too many digits"),
@@ -73,3 +77,24 @@ def test_an_idle_setting_or_a_likely_typo_is_named(settings, caplog, chosen, cur
     assert warning not in caplog.text
     job_for(**settings("sd", **chosen))
     assert warning in caplog.text
+
+
+def test_settings_that_the_model_or_the_photos_leave_idle_are_named(settings, photos, tmp_path, caplog):
+    def warned(kind="sd", **chosen):
+        caplog.clear()
+        job_for(**settings(kind, export_prompt=["a toy"], **chosen))
+        return caplog.text
+
+    assert "--guidance_scale has no" in warned("flux-schnell", guidance_scale=2)
+    assert "no effect" not in warned("flux", guidance_scale=2)
+    entries = [{"instance_data_dir": str(photos), "instance_prompt": "sks"}]
+    assert "--instance_prompt has no" in warned(instance_data_dir=None, subjects=entries)
+
+    folder = shutil.copytree(photos, tmp_path / "captioned")
+    next(folder.iterdir()).with_suffix(".txt").write_text("sks toy, red, small")
+    shuffled = {"instance_data_dir": str(folder), "shuffle_caption": True}
+    assert "no effect" not in warned(**shuffled, keep_tokens=1)
+    assert "--keep_tokens have no effect" in warned(**shuffled, keep_tokens=2)
+    classes = {"with_prior_preservation": True, "class_prompt": "toy", "class_captions": True}
+    assert "no effect" not in warned(**classes, class_data_dir=str(folder))
+    assert "--class_captions has no" in warned(**classes, class_data_dir=str(tmp_path / "new"))

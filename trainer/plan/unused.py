@@ -7,7 +7,9 @@ from pathlib import Path
 from ..base.storage import is_remote
 from ..config import Settings
 from ..data import Subject
+from ..data.wording import orders
 from ..models import Model
+from ..models.layout import INDEX
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +33,18 @@ def unused_settings(settings: Settings, model: Model) -> dict[str, list[str]]:
 
 def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subject]) -> None:
     """These can be judged only once the photos have been read."""
-    if any(photo.caption for subject in subjects for photo in subject.photos):
-        return
+    own = [photo.caption for subject in subjects for photo in subject.photos if photo.caption]
+    of_class = [photo.caption for subject in subjects for photo in subject.class_photos if photo.caption]
     given = {each.instance_prompt for each in settings.each_subject()}
-    if settings.caption_prefix and all(subject.prompt in given for subject in subjects):  # or it went before those
+    if settings.caption_prefix and not own and all(subject.prompt in given for subject in subjects):
         log.warning("--caption_prefix has no effect without captions, since the instance prompt has its words.")
-    if any(photo.caption for subject in subjects for photo in subject.class_photos):
-        return
-    if settings.shuffle_caption:
-        log.warning("--shuffle_caption has no effect without captions.")
-    if settings.caption_extension:
+    if settings.class_captions and settings.with_prior_preservation and not of_class:
+        log.warning("--class_captions has no effect, since no class image has a caption.")
+    if settings.caption_extension and not own + of_class:
         log.warning("--caption_extension %s finds no captions.", settings.caption_extension)
+    if settings.shuffle_caption and not any(len(set(orders(text, settings))) > 1 for text in own + of_class):
+        flags = "--shuffle_caption and --keep_tokens have" if settings.keep_tokens else "--shuffle_caption has"
+        log.warning("%s no effect without captions that have comma-separated parts to shuffle.", flags)
 
 
 def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str]]:
@@ -50,7 +53,29 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
     pictures = previews or bool(settings.export_prompt)
     draws = pictures or (classes and not settings.reg_data_dir)
     base = settings.pretrained_model_name_or_path
+    shared = ["class_prompt", "class_data_dir", "mask_data_dir"] + ["instance_prompt"] * (
+        not settings.validation_data_dir
+    )
+    overruled = [name for name in shared if all(getattr(subject, name) for subject in settings.subjects)]
     return [
+        ("on a whole pipeline", Path(base, INDEX).exists(), "fall_back_to_pipeline"),
+        ("where every entry of --subjects has its own", settings.subjects, " ".join(overruled)),
+        (
+            "on a model that was distilled to need no guidance",
+            model.spec.takes_guidance and model.spec.is_distilled(model),
+            "guidance_scale validation_guidance_scale",
+        ),
+        (
+            "as constant_with_warmup without --lr_warmup_steps",
+            settings.lr_scheduler == "constant_with_warmup" and not settings.lr_warmup_steps,
+            "lr_scheduler",
+        ),
+        ("beside --reg_data_dir, whose captions are always used", classes and settings.reg_data_dir, "class_captions"),
+        (
+            "on training beside --aspect_ratio_buckets",
+            settings.aspect_ratio_buckets and not (draws or settings.smaller_resolutions),
+            "resolution",
+        ),
         ("on a model that is not on the Hub", is_remote(base) or Path(base).exists(), "revision"),
         (
             "without --train_text_encoder",
