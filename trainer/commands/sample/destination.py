@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from ...base import storage
+from ...base.slugs import slug
 from ...base.storage.folder import disk_errors
 from ...base.storage.scratch import require_writable
 
@@ -19,10 +20,9 @@ class Destination:
 
     def add(self, picture: bytes, prompt: str) -> str:
         """Store a PNG under the next free number, with its prompt as a caption for a later --score."""
-        slug = "-".join(re.findall("[a-z0-9]+", prompt.lower()))[:60].rstrip("-") or "picture"
         caption = f"{prompt}\n".encode(errors="replace")
         while True:  # another command may be writing here too
-            stem = f"{next(self._numbers):04}-{slug}"
+            stem = f"{next(self._numbers):04}-{slug(prompt)}"
             if self._create(f"{stem}.txt", caption) and self._create(name := f"{stem}.png", picture):
                 return str(self._folder / name) if self._folder else self._store.url(name)
 
