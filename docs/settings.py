@@ -83,6 +83,8 @@ def _values(setting: Setting) -> str:
 def _target(fate: Renamed | Combined) -> str:
     if isinstance(fate, Combined):
         return fate.into
+    if fate.prefix:
+        return f"`--{fate.to} {fate.prefix}VALUE`"
     words = ", ".join(f"`{theirs}` is `{ours}`" for theirs, ours in fate.words)
     return f"`--{fate.to} {fate.value}`" if fate.switch else f"`--{fate.to}`{f': {words}' if words else ''}"
 

@@ -31,7 +31,7 @@ train_text_encoder upcast_before_saving use_8bit_adam use_aspect_ratio_buckets v
 validation_steps= variant= weighting_scheme= with_prior_preservation concepts_list= config_file= cpu
 deepspeed_config_file= deepspeed_hostfile= dynamo_backend= gpu_ids= gradient_clipping= machine_rank= main_process_ip=
 main_process_port= mpirun_hostfile= num_machines= num_processes= offload_optimizer_device= offload_param_device=
-zero_stage= pretrained_vae_name_or_path= save_steps=
+zero_stage= pretrained_vae_name_or_path= save_steps= cond_image_column=
 """)
 IGNORED = words("""
 cache_dir= cache_latents dataloader_num_workers= enable_xformers_memory_efficient_attention fsdp_text_encoder
@@ -44,7 +44,7 @@ use_deepspeed zero3_init_flag= zero3_save_16bit_model= do_fp8_training validatio
 validation_num_inference_steps= pretrained_text_encoder_4_name_or_path= pretrained_tokenizer_4_name_or_path=
 """)
 REFUSED = words("""
-bnb_quantization_config_path= class_labels_conditioning= do_edm_style_training cond_image_column=
+bnb_quantization_config_path= class_labels_conditioning= do_edm_style_training
 vae_encode_mode=
 enable_npu_flash_attention final_validation_prompt= hub_token= lora_blocks= text_encoder_out_layers=
 text_encoder_use_attention_mask tokenizer_max_length= tokenizer_name= use_dora validation_images= aws_access_key_id=

@@ -7,6 +7,7 @@ from tests.models.conftest import hub  # noqa: F401
 from tests.models.hub import Handler
 from trainer.base.errors import BadInput, Failure
 from trainer.data import open_photo
+from trainer.parsing import load_settings
 
 
 @pytest.fixture
@@ -76,3 +77,34 @@ def test_a_hub_dataset_is_fetched_once_and_then_works_offline(folder, dataset, h
     assert len(dataset("someone/dogs")) == 1 and hub.downloads == ["a.png"]
     with pytest.raises(Failure, match="someone/birds is not a folder, and could not be fetched"):
         dataset("someone/birds")
+
+
+def test_a_conditioning_column_holds_the_references(folder, dataset, gather, tmp_path):
+    def cells(*seeds):
+        return [{"bytes": save(tmp_path / "cell.png", picture(seed)).read_bytes()} for seed in seeds]
+
+    table = {"output": cells(0, 1), "file_name": cells(2, 3), "instruction": ["relight", "darken"]}
+    parquet.write_table(pa.table(table), folder / "train.parquet")
+    flags = ["--image_column=output", "--cond_image_column=file_name", "--caption_column=instruction"]
+    given = load_settings([*flags, "--dataset_name=d", "--pretrained_model_name_or_path=m", "--output_dir=o"])
+    job = given.model_dump(include={"image_column", "reference_data_dir", "caption_column"})
+    photos = dataset(**job)
+    assert [photo.caption for photo in photos] == table["instruction"]
+    for seed, photo in enumerate(photos):
+        (reference,) = photo.references
+        assert distance(open_photo(photo.path), picture(seed)) == 0
+        assert distance(open_photo(reference.path), picture(seed + 2)) == 0
+
+    for column, cause in {
+        "before": "no column before",
+        "instruction": "not hold pictures",
+        "output": "for the photos",
+    }.items():
+        with pytest.raises(BadInput, match=cause):
+            dataset(**job | {"reference_data_dir": [f"column:{column}"]})
+    (folder / "train.parquet").unlink()
+    save(folder / "a.png")
+    with pytest.raises(BadInput, match="is not Parquet"):
+        dataset(**job)
+    with pytest.raises(BadInput, match="must come from --dataset_name"):
+        gather(reference_data_dir=job["reference_data_dir"])

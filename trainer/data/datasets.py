@@ -2,18 +2,23 @@
 
 import hashlib
 import json
+import logging
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from ..base.errors import BadInput, Failure
 from ..base.storage.scratch import can_write
 from ..config import Settings
+from ..config.groups.data import COLUMN
 from ..config.spelling import suggest
 from .folders import MAX_FILES, is_litter
+
+log = logging.getLogger(__name__)
 
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])")
 
@@ -33,7 +38,23 @@ def dataset_folder(settings: Settings, cache_dir: Path, root: Path | None) -> Pa
             raise BadInput(f"The dataset {name} has no configuration {config}.{suggest(config, folders)}")
     if tables := _training_tables(root, name):
         return _unpack(tables, settings, cache_dir)
+    if columns := reference_columns(settings):
+        raise BadInput(
+            f"The dataset {name} is not Parquet, so it has no column {columns[0]}. Give the folder of the pictures "
+            "before the edit as --reference_data_dir, and that of the results as --instance_data_dir."
+        )
+    if settings.image_column != "image":
+        log.warning("--image_column has no effect on %s, which is not Parquet: all its pictures are photos.", name)
     return next((split for split in (root / "train", root / "data/train") if split.is_dir()), root)
+
+
+def reference_columns(settings: Settings) -> list[str]:
+    return [each.removeprefix(COLUMN) for each in settings.reference_data_dir if each.startswith(COLUMN)]
+
+
+def column_folder(photos: Path, column: str) -> Path:
+    """Where a column of references is unpacked. It is hidden, so that they do not pass for photos."""
+    return photos / f".column-{quote(column, safe='')}"
 
 
 def _download(name: str, settings: Settings, cache_dir: Path) -> Path:
@@ -71,22 +92,30 @@ def _training_tables(root: Path, name: str) -> list[Path]:
 
 
 def _unpack(tables: list[Path], settings: Settings, cache_dir: Path) -> Path:
-    columns = [settings.image_column, *filter(None, [settings.caption_column])]
+    references = reference_columns(settings)
+    pictures = [(settings.image_column, "--image_column"), *((column, "--cond_image_column") for column in references)]
+    if settings.image_column in references:
+        raise BadInput(f"The column {settings.image_column} is given for the photos and for their references.")
+    columns = dict([*pictures, (settings.caption_column, "--caption_column")] if settings.caption_column else pictures)
     stamps = [(str(table.resolve()), table.stat().st_size, table.stat().st_ctime_ns) for table in tables]
-    folder = cache_dir / "datasets" / hashlib.sha256(repr((stamps, columns)).encode()).hexdigest()[:32]
+    folder = cache_dir / "datasets" / hashlib.sha256(repr((stamps, [*columns], references)).encode()).hexdigest()[:32]
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=folder.parent))
     try:
-        for number, (picture, caption) in enumerate(row for table in tables for row in _rows(table, columns)):
+        homes = {settings.image_column: draft} | {column: column_folder(draft, column) for column in references}
+        for home in homes.values():
+            home.mkdir(exist_ok=True)
+        for number, row in enumerate(row for table in tables for row in _rows(table, columns)):
             if number == MAX_FILES:
                 raise BadInput(f"The dataset {settings.dataset_name} has more than {MAX_FILES:,} rows, the limit.")
-            file = draft / f"{number:06}.jpg"  # photos are recognised by their content, whatever the ending
-            file.write_bytes(picture)
-            if settings.caption_column:
+            name = f"{number:06}.jpg"  # photos are recognised by their content, whatever the ending
+            for column, home in homes.items():
+                (home / name).write_bytes(_picture(row[column], column, columns[column], settings))
+            if captions := settings.caption_column:
                 with (draft / "metadata.jsonl").open("a") as metadata:
-                    print(json.dumps({"file_name": file.name, settings.caption_column: caption}), file=metadata)
+                    print(json.dumps({"file_name": name, captions: row[captions]}), file=metadata)
         draft.rename(folder)
     except OSError as error:
         if not folder.is_dir():  # or else another launcher on this node was quicker
@@ -96,22 +125,25 @@ def _unpack(tables: list[Path], settings: Settings, cache_dir: Path) -> Path:
     return folder
 
 
-def _rows(table: Path, columns: list[str]) -> Iterator[tuple[bytes, Any]]:
+def _picture(cell: Any, column: str, flag: str, settings: Settings) -> bytes:
+    picture = cell.get("bytes") if isinstance(cell, dict) else cell
+    if not isinstance(picture, bytes):
+        raise BadInput(f"The column {column} of {settings.dataset_name} does not hold pictures. See {flag}.")
+    return picture
+
+
+def _rows(table: Path, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """`columns` has the flag that named each."""
     try:
         from pyarrow import ArrowException, parquet
     except ImportError:
         raise BadInput(f"{table} is Parquet, which needs an extra: pip install 'dreamfleet[parquet]'.") from None
     try:
         file = parquet.ParquetFile(table)
-        for column, flag in zip(columns, ("--image_column", "--caption_column"), strict=False):
+        for column, flag in columns.items():
             if column not in file.schema_arrow.names:
                 raise BadInput(f"{table} has no column {column}. Give {flag}: {', '.join(file.schema_arrow.names)}.")
-        for batch in file.iter_batches(batch_size=16, columns=columns):
-            for row in batch.to_pylist():
-                cell = row[columns[0]]
-                picture = cell.get("bytes") if isinstance(cell, dict) else cell
-                if not isinstance(picture, bytes):
-                    raise BadInput(f"The column {columns[0]} of {table} does not hold pictures. See --image_column.")
-                yield picture, row[columns[-1]]
+        for batch in file.iter_batches(batch_size=16, columns=[*columns]):
+            yield from batch.to_pylist()
     except ArrowException as error:
         raise BadInput(f"{table} is damaged ({error}). Copy it again.") from None

@@ -6,6 +6,8 @@ from pathlib import Path
 from ..base import storage
 from ..base.errors import BadInput
 from ..config import Settings
+from ..config.groups.data import COLUMN
+from .datasets import column_folder
 from .folders import Listing
 from .forgetting import photo_cache
 from .inspection import describe
@@ -47,8 +49,20 @@ def reference_views(references: Sequence[Photo], settings: Settings, multiple: i
     return [View.at(0.5, photo, nearest(references[0], sizes)) for photo in references]
 
 
+def _folder(location: str, listing: Listing, survey: Survey) -> Path:
+    if not location.startswith(COLUMN):
+        return survey.open(location, "--reference_data_dir")
+    column = location.removeprefix(COLUMN)
+    if not (folder := column_folder(listing.root, column)).is_dir():
+        raise BadInput(
+            f"The references are in the column {column}, so the photos must come from --dataset_name, and not from "
+            f"{listing.root}. For folders of photos, give --reference_data_dir a folder."
+        )
+    return folder
+
+
 def _partners(photos: Sequence[Photo], listing: Listing, location: str, survey: Survey) -> dict[Photo, Photo]:
-    folder = survey.listing(survey.open(location, "--reference_data_dir"))
+    folder = survey.listing(_folder(location, listing, survey))
     if folder.root == listing.root:
         raise BadInput(f"--reference_data_dir {location} is the photos' own folder. Name that of the pictures before.")
     named: dict[str, list[Path]] = {}

@@ -84,6 +84,8 @@ def _is_among(choice: Choice, words: tuple[str, ...]) -> bool:
 def _renamed(fate: Renamed, choice: Choice) -> Choice:
     if fate.switch:
         return choice._replace(value=fate.value)
+    if fate.prefix:
+        return choice._replace(value=f"{fate.prefix}{choice.value}")
     words = dict(fate.words)
     if words and choice.word not in words:
         raise BadInput(f"{choice.origin} can only be {' or '.join(words)}. See --{fate.to}.")

@@ -13,6 +13,8 @@ class Renamed:
     """The only values taken, each with ours, if the two flags differ in that too."""
     unless: tuple[str, ...] = ()
     """Values that stand for leaving the flag out."""
+    prefix: str = ""
+    """Goes before the value."""
 
     @property
     def switch(self) -> bool:

@@ -1,5 +1,6 @@
 """What becomes of each flag of diffusers' scripts and `accelerate launch` that is not itself a setting."""
 
+from ..groups.data import COLUMN
 from .fates import CACHED, SECRET, Fate, Ignored, Refused, Renamed
 from .kohya import KOHYA
 
@@ -19,6 +20,7 @@ _FILTER = "list the nodes to use in --hostfile, and the GPUs in --gpu_ids"
 
 DIFFUSERS: dict[str, Fate] = {
     "concepts_list": Renamed("subjects"),
+    "cond_image_column": Renamed("reference_data_dir", prefix=COLUMN),
     "pretrained_vae_name_or_path": Renamed("pretrained_vae_model_name_or_path"),
     "save_steps": Renamed("checkpointing_steps"),
     "upcast_before_saving": Renamed("export_dtype", "fp32"),
@@ -50,7 +52,6 @@ DIFFUSERS: dict[str, Fate] = {
         "bitsandbytes is not supported. --base_precision nf4 or int8 quantises a LoRA's base"
     ),
     "class_labels_conditioning": Refused(_DEEPFLOYD),
-    "cond_image_column": Refused("save that column's pictures in a folder, and give it as --reference_data_dir"),
     "do_edm_style_training": Refused("EDM is not supported. Leave it out, and use a standard model", switch=True),
     "enable_npu_flash_attention": Refused("NPUs are not supported. Leave it out, and run on NVIDIA GPUs", switch=True),
     "final_validation_prompt": Refused("use --validation_prompt, which is also previewed after the last step"),

@@ -15,6 +15,7 @@ from pydantic import (
 from . import Group
 
 Interpolation = Literal["lanczos", "bicubic", "bilinear", "hamming", "box", "nearest"]
+COLUMN = "column:"
 SOURCES = ("instance_data_dir", "subjects", "dataset_name", "train_data_dir")
 
 
@@ -78,7 +79,8 @@ class DataSettings(Group):
     """A folder or s3:// URL of masks that are named like the photos. Turns on --masked_loss."""
     reference_data_dir: tuple[str, ...] = ()
     """To teach an edit: a folder or s3:// URL of the pictures before it, named like the photos, whose captions are then
-    the instructions. Repeat the flag where each edit starts from several pictures."""
+    the instructions. Repeat the flag where each edit starts from several pictures. column:NAME is that column of a
+    Parquet --dataset_name."""
     with_prior_preservation: bool = False
     """Also train on pictures of the subject's class, so that the model keeps its idea of that class."""
     class_prompt: str | None = None
