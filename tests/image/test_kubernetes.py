@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from tests.image.jobs import WEIGHTS, assert_same_weights, job_settings, workspace
+from tests.cluster import many_runs
+from tests.image.engine import docker
+from tests.image.jobs import WEIGHTS, assert_same_weights, container, job_settings, workspace
 from tests.image.manifests import prepare, replace
 from tests.image.processes import wait_for
 
@@ -53,6 +55,32 @@ def test_a_deleted_pod_does_not_change_the_weights(namespace, registry, bucket, 
     assert_same_weights(read(bucket, f"disturbed/{WEIGHTS}"), undisturbed)
     steps = [json.loads(row)["step"] for row in read(bucket, "disturbed/metrics.jsonl").splitlines()]
     assert steps == list(range(1, job_settings()["max_train_steps"] + 1))
+
+
+def test_three_pods_finish_each_good_run_once_while_they_are_killed(
+    namespace, registry, bucket, credentials, data, tmp_path, monkeypatch
+):
+    for name, value in credentials.items():
+        monkeypatch.setenv(name, value)
+    overlay = prepare(tmp_path, registry, {}) / "overlays/batch"
+    replace(overlay / "kustomization.yaml", "parallelism, value: 4", "parallelism, value: 3")
+    replace(overlay / "kustomization.yaml", "requests: .*", "requests: { memory: 1Gi }")
+    (overlay / "runs.yaml").write_text(json.dumps({"runs": many_runs.twenty_runs(f"{S3}/model", f"{S3}/photos")}))
+    many_runs.make_bucket()
+    namespace.kubectl("apply", "--kustomize", overlay)
+    many_runs.disturb()
+
+    # In the image too, whose torch may round otherwise than ours.
+    calm = many_runs.twenty_runs("/data/model", "/data/photos", "/data/calm")
+    (data / "runs.yaml").write_text(json.dumps({"runs": [calm[number] for number in many_runs.GOOD]}))
+    docker("run", "--rm", "--network=none", *container(data), "batch", "/data/runs.yaml")
+
+    assert ending(namespace) == "Failed"
+    codes = set(namespace.exit_codes().values())
+    assert codes == {2, 75, 137}
+    logs = namespace.logs()
+    assert "Of 20 runs: 19 finished, 1 failed." in logs and "Traceback" not in logs
+    many_runs.assert_as_undisturbed(many_runs.evidence(), data / "calm")
 
 
 def test_a_bad_config_fails_the_job_once_and_says_why(namespace, registry, tmp_path):
