@@ -2,11 +2,13 @@
 
 import logging
 
+from ..base.errors import BadInput
 from ..base.storage import open_store
 from ..base.storage.clashes import require_inputs_apart
 from ..base.storage.scratch import cache_folder
 from ..config import Settings
 from ..models import Model
+from ..models.twin import open_twin
 from ..state.ownership import written_names
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,13 @@ def check_assistant(settings: Settings, model: Model) -> None:
     elif model.spec.is_distilled(model):
         log.warning(
             "%s is distilled to draw in a few steps, and training wears that away. Name an assistant LoRA as %s, or "
-            "train a LoRA on the model that it was distilled from and load it into this one.",
+            "train a LoRA on the model that it was distilled from, with this one as --preview_model_name_or_path.",
             *(model.source, FLAG),
         )
+
+
+def check_twin(settings: Settings, model: Model) -> None:
+    if location := settings.preview_model_name_or_path:
+        if settings.method != "lora" or not settings.validation_prompt:
+            raise BadInput("--preview_model_name_or_path previews a LoRA. It needs --rank and a --validation_prompt.")
+        open_twin(location, model, cache_folder(settings.work_dir), weights=False)

@@ -40,6 +40,7 @@ from .previews import Previews
 from .runtime import Runtime
 from .sampling import Sampler
 from .text import Prompts
+from .twin import TwinSampler
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,9 @@ def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> No
     with _reporting(job, world, output, position.step) as reporter:
         fixed_noise_loss = partial(_fixed_noise_loss, networks, batches, world)
         held_out = HeldOut(job, networks, batches, world)
-        previews = Previews(job, world, sampler, fixed_noise_loss, held_out, reporter, checkpoints)
+        on_twin = settings.preview_model_name_or_path
+        painter = TwinSampler(job, runtime, networks, engine, prompts) if on_twin else sampler
+        previews = Previews(job, world, painter, fixed_noise_loss, held_out, reporter, checkpoints)
         Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position, stopwatch).run()
         exported = _export(job, world, engine, output)
         if settings.export_prompt:

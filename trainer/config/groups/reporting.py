@@ -22,6 +22,8 @@ class ReportingSettings(Group):
     """Preview every so many passes over the photos, in place of --validation_steps."""
     num_validation_images: PositiveInt = 4
     """How many pictures to make for each prompt."""
+    preview_model_name_or_path: str | None = None
+    """The base model's few-step twin, such as its Turbo. A LoRA's previews are then drawn on that, in its own steps."""
     export_prompt: tuple[str, ...] = ()
     """A prompt to draw after the export, into pictures/ in the output. Repeat the flag for several."""
     export_num_images: PositiveInt = 4
