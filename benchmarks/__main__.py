@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .cases import CASES, CLASS_PROMPT, PROMPT, Baseline, Case
-from .measure import measure
+from .cases import CASES, CLASS_PROMPT, PEERS, PROMPT, Baseline, Case
+from .measure import import_ahead, measure, measured_before
 from .outside import record
 
 PEAK_TERAFLOPS = 790
@@ -21,6 +21,7 @@ PEAK_TERAFLOPS = 790
 WHOLE_JOB, JOB_STEPS = "flux-lora", 500
 """The one job whose start and end are compared too, and the length to which its steps are extrapolated."""
 REHEARSAL_SIDE = 64
+OURS = "ours"
 
 
 class Bench:
@@ -32,9 +33,26 @@ class Bench:
         self.folder.mkdir(parents=True)
 
     def run(self) -> dict[str, Any]:
-        case = self.case
+        only = self.options.only
+        before = measured_before(self.options.results, self.name) if only else {}
         if not (self.model / "model_index.json").exists():
-            self._measure("model", "ours.write_model", case.model, self.model, self.options.rehearse)
+            self._measure("model", "ours.write_model", self.case.model, self.model, self.options.rehearse)
+        result = self._ours() if not only or OURS in only else before
+        baselines = before.get("baselines", {})
+        if only or "error" not in result:
+            baselines |= {each.name: self._baseline(each) for each in self._chosen()}
+        first = baselines.get(self.case.baselines[0].name, {}) if self.case.baselines else {}
+        shutil.rmtree(self.folder)
+        return result | {"baselines": baselines, "baseline_seconds_per_step": first.get("seconds_per_step")}
+
+    def _chosen(self) -> list[Baseline]:
+        if self.options.only:
+            known = {each.name: each for each in (*PEERS, *self.case.baselines)}
+            return [known[name] for name in self.options.only if name in known]
+        return [each for each in self.case.baselines if getattr(self.options, _checkout(each))]
+
+    def _ours(self) -> dict[str, Any]:
+        case = self.case
         settings = self._settings(case)
         if case.whole:
             result = self._measure("ours", "command.train", settings, cold=True)
@@ -47,11 +65,6 @@ class Bench:
             result = self._measure("ours", "ours.steps", settings, case.ranks, self.options.profile)
         if "error" not in result:
             result["share_of_floor"] = case.teraflop / PEAK_TERAFLOPS / result["seconds_per_step"]
-        if self.options.examples and "error" not in result:
-            result["baselines"] = {each.program: self._baseline(each) for each in case.baselines}
-        first = next(iter(result.get("baselines", {}).values()), {})
-        result["baseline_seconds_per_step"] = first.get("seconds_per_step")
-        shutil.rmtree(self.folder)
         return result
 
     def _settings(self, case: Case) -> dict[str, Any]:
@@ -75,23 +88,38 @@ class Bench:
 
     def _baseline(self, baseline: Baseline) -> dict[str, Any]:
         """Measured once in a run, however many jobs stand beside it."""
-        key = (self.case.model, self.case.ranks, baseline.program, baseline.flags)
+        key = (self.case.model, self.case.ranks, self.case.prior, baseline.name, baseline.flags)
         if key not in self.baselines:
             self.baselines[key] = self._measure_baseline(baseline)
         return self.baselines[key]
 
     def _measure_baseline(self, baseline: Baseline) -> dict[str, Any]:
+        if baseline.program == "kohya":
+            return self._measure_kohya(baseline)
         if not baseline.program.endswith(".py"):
             side = REHEARSAL_SIDE if self.options.rehearse else 1024
             arguments = self.model, self.case.ranks, baseline.steps, side
             return self._measure(baseline.program, f"baselines.{baseline.program}", *arguments)
-        inputs = self._inputs("baseline").items()
+        inputs = self._inputs(baseline.name).items()
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in inputs]
         flags += ["--train_batch_size=1", *shlex.split(baseline.flags)]
         flags += [f"--resolution={REHEARSAL_SIDE}"] * self.options.rehearse
-        whole = self.name == WHOLE_JOB
-        arguments = self.options.examples / baseline.program, flags, baseline.steps, whole
-        return self._measure("baseline", "baselines.script", *arguments, cold=whole, environment=baseline.environment)
+        arguments = self.options.examples / baseline.program, flags, baseline.steps
+        if baseline.compiled:
+            return self._measure(baseline.name, "baselines.compiled_script", *arguments)
+        whole, environment = self.name == WHOLE_JOB, baseline.environment
+        return self._measure("baseline", "baselines.script", *arguments, whole, cold=whole, environment=environment)
+
+    def _measure_kohya(self, baseline: Baseline) -> dict[str, Any]:
+        """It reads repeats and prompt from a folder's name, and takes as many pictures in a step as we do."""
+        options, folder = self.options, self.folder / baseline.name
+        shutil.copytree(options.photos, folder / f"{2 * baseline.steps}_{PROMPT}", copy_function=shutil.copyfile)
+        flags = [f"--train_data_dir={folder}", f"--output_dir={folder}", f"--train_batch_size={1 + self.case.prior}"]
+        flags += ["--console_log_simple", *shlex.split(baseline.flags)]
+        flags += [f"--resolution={REHEARSAL_SIDE}"] * options.rehearse
+        import_ahead()
+        arguments = options.kohya, options.kohya_libraries, self.model, flags, baseline.steps, options.rehearse
+        return self._measure(baseline.name, "kohya.train", *arguments, cold=True)
 
     def _measure(
         self, label: str, target: str, *arguments: Any, cold: bool = False, environment: dict[str, str] | None = None
@@ -101,11 +129,16 @@ class Bench:
             variables |= _rank_zero_of(self.case.ranks)
         log = self.options.logs / f"{self.name}.{label}.log"
         result = measure(target, *arguments, log=log, limit=self.options.limit, environment=variables, cold=cold)
-        if self.name == WHOLE_JOB and "steps" in result:
+        if self.name == WHOLE_JOB and target in ("command.train", "baselines.script") and "steps" in result:
             extra_steps = JOB_STEPS - result["steps"]
             result[f"seconds_for_{JOB_STEPS}_steps"] = result["wall_seconds"] + extra_steps * result["seconds_per_step"]
-        print(self.name, label, result.get("error", "done"), flush=True)
+        print(self.name, label, result.get("error") or result.get("seconds_per_step", "done"), flush=True)
         return result
+
+
+def _checkout(baseline: Baseline) -> str:
+    """The option without which it does not run."""
+    return "kohya" if baseline.program == "kohya" else "examples"
 
 
 def _rank_zero_of(ranks: int) -> dict[str, str]:
@@ -124,7 +157,14 @@ def _rank_zero_of(ranks: int) -> dict[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
-    parser.add_argument("--examples", type=Path, help="diffusers' examples/dreambooth; without it no baseline runs")
+    parser.add_argument("--examples", type=Path, help="diffusers' examples/dreambooth; its baselines need it")
+    parser.add_argument("--kohya", type=Path, help="a checkout of kohya's sd-scripts; its baselines need it")
+    parser.add_argument("--kohya_libraries", type=Path, help="what that pins, as `pip install --target` leaves it")
+    parser.add_argument(
+        "--only",
+        type=lambda names: names.split(","),
+        help=f"{OURS} and baselines by name, with commas: run just these, and add them to the job's stored result",
+    )
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--class_photos", type=Path, required=True, help="six or fewer")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
@@ -134,6 +174,14 @@ def main() -> int:
     parser.add_argument("--profile", action="store_true", help="log one step's kernels")
     parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
     options = parser.parse_args()
+    if bool(options.kohya) != bool(options.kohya_libraries):
+        parser.error("--kohya and --kohya_libraries go together")
+    known = {each.name: each for name in options.names or CASES for each in (*CASES[name].baselines, *PEERS)}
+    for name in set(options.only or ()) - {OURS}:
+        if name not in known:
+            parser.error(f"--only takes {', '.join([OURS, *known])}, not {name}")
+        if not getattr(options, _checkout(known[name])):
+            parser.error(f"{name} needs --{_checkout(known[name])}")
     options.logs = options.logs or options.scratch / "logs"
     options.logs.mkdir(parents=True, exist_ok=True)
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
@@ -142,7 +190,7 @@ def main() -> int:
     for name in options.names or CASES:
         shutil.rmtree(options.scratch / name, ignore_errors=True)
         result = Bench(options, name).run()
-        failed |= "error" in result
+        failed |= any("error" in each for each in (result, *result["baselines"].values()))
         record(options.results, name, result)
     return failed
 

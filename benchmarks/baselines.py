@@ -1,8 +1,7 @@
 """What we are measured against: diffusers' scripts as they are, and Flux's bare step under stock ZeRO-3 and FSDP2."""
 
-import contextlib
+import math
 import os
-import runpy
 import sys
 import time
 from collections.abc import Callable
@@ -13,35 +12,51 @@ from typing import Any
 import accelerate
 import diffusers
 import torch
+import transformers
 from torch import Tensor, nn
 
 from trainer.engine.kernels import choose_kernels
 from trainer.engine.ops import forbid_compiling
 
 from .one_of_many import pretend
-
-
-class _Enough(BaseException):
-    pass
+from .peers import Clock, randomised
 
 
 def script(path: Path, flags: list[str], steps: int, to_the_end: bool) -> dict[str, Any]:
     """Each step of these scripts ends by logging its loss, which it has just waited for."""
-    ends, log = [time.perf_counter()], accelerate.Accelerator.log
+    clock, log = Clock(math.inf if to_the_end else steps), accelerate.Accelerator.log
 
-    def timed_log(*arguments: Any, **options: Any) -> None:
-        log(*arguments, **options)
-        ends.append(time.perf_counter())
-        if len(ends) > steps and not to_the_end:
-            raise _Enough
+    def timed_log(accelerator: Any, values: dict[str, float], **options: Any) -> None:
+        log(accelerator, values, **options)
+        clock.tick(values["loss"])
 
     accelerate.Accelerator.log = timed_log
     if path.stem.endswith("flux"):
         torch.backends.cuda.enable_cudnn_sdp(False)  # with it the script crashes on Hopper
-    sys.argv = [str(path), *flags, "--max_train_steps", str(steps)]
-    with contextlib.suppress(_Enough):
-        runpy.run_path(str(path), run_name="__main__")
-    return {"step_seconds": [end - start for start, end in pairwise(ends)]}
+    return clock.run(path, [*flags, "--max_train_steps", str(steps)])
+
+
+def compiled_script(path: Path, flags: list[str], steps: int) -> dict[str, Any]:
+    """The Flux script with its blocks compiled. Its two large networks are drawn on the GPU, not read."""
+
+    def flux(model: str, **_: Any) -> nn.Module:
+        with torch.device("meta"):
+            network = _flux(Path(model))
+        network.compile_repeated_blocks(dynamic=False)  # traced at the first step, so with the script's adapters
+        return randomised(network, torch.bfloat16)
+
+    def t5(model: str, subfolder: str, **_: Any) -> nn.Module:
+        with torch.device("meta"):
+            network = transformers.T5EncoderModel(transformers.T5Config.from_pretrained(model, subfolder=subfolder))
+        return randomised(network, torch.bfloat16).eval()
+
+    sys.modules.setdefault("deepspeed", None)  # or accelerate would take seconds to import it, for nothing
+    diffusers.FluxTransformer2DModel.from_pretrained = flux
+    transformers.T5EncoderModel.from_pretrained = t5
+    result = script(path, flags, steps, to_the_end=False)
+    if not (graphs := torch._dynamo.utils.counters["stats"]["unique_graphs"]):
+        raise RuntimeError("no block was compiled")
+    return result | {"compiled_graphs": graphs}
 
 
 def picture(model: Path, lora: Path) -> dict[str, Any]:

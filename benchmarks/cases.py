@@ -18,10 +18,16 @@ TERAFLOP = {
 @dataclass(frozen=True)
 class Baseline:
     program: str
-    """One of diffusers' example scripts, or "zero3" or "fsdp2" for the denoiser's bare step under that engine."""
+    """One of diffusers' example scripts, "kohya", or "zero3" or "fsdp2" for the bare step under that engine."""
     flags: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     steps: int = 14
+    compiled: bool = False
+    alias: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.program
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,21 @@ class Case:
 
 FLUX_LORA = {"rank": 16}
 FLUX_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --cache_latents --allow_tf32 --guidance_scale 1"
+COMPILED_SCRIPT = Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT, steps=8, compiled=True, alias="compiled")
+KOHYA_LORA = (
+    "--network_module networks.lora_flux --network_dim 16 --network_train_unet_only --resolution 1024 --sdpa"
+    " --mixed_precision bf16 --cache_latents --cache_text_encoder_outputs --max_data_loader_n_workers 2"
+    " --optimizer_type AdamW --optimizer_args fused=True --learning_rate 1e-4"
+    " --guidance_scale 1 --timestep_sampling flux_shift --model_prediction_type raw"
+)
+KOHYA = Baseline("kohya", f"{KOHYA_LORA} --highvram --lowram", steps=8)
+"""`--lowram` only spares the weights a trip through host memory before the first step."""
+KOHYA_8GB = Baseline(
+    "kohya", f"{KOHYA_LORA} --fp8_base --blocks_to_swap 28 --gradient_checkpointing", steps=8, alias="kohya-8gb"
+)
+"""What its manual advises for a card of 8 GB."""
+PEERS = KOHYA, KOHYA_8GB, COMPILED_SCRIPT
+"""Flux LoRAs. `--only` can set them beside any job."""
 LOADERS = "--dataloader_num_workers 4"
 SD_SCRIPT = f"--resolution 512 --allow_tf32 {LOADERS}"
 LORA_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --allow_tf32"
@@ -72,7 +93,7 @@ CASES = {
     "flux-lora": Case(
         "flux",
         FLUX_LORA | COMPILED,
-        (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT),),
+        (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT), KOHYA, COMPILED_SCRIPT),
         whole=True,
     ),
     "flux-lora-fp8": Case(

@@ -1,7 +1,9 @@
 """Run one experiment in a process of its own, with a time limit, and watch its memory from outside."""
 
 import contextlib
+import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import shutil
 import statistics
@@ -15,10 +17,25 @@ from typing import Any
 
 import psutil
 
+from .outside import machine
+
 # Importing the stack takes longer than most experiments, so they are forked from a process that has done it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _forked = multiprocessing.get_context("forkserver")
 _forked.set_forkserver_preload(["benchmarks.ours", "benchmarks.baselines", "benchmarks.architectures"])
+
+
+def import_ahead() -> None:
+    """Let that process import while another experiment runs."""
+    multiprocessing.forkserver.ensure_running()
+
+
+def measured_before(results: Path, name: str) -> dict[str, Any]:
+    """The entry to which a run of only some of its parts adds."""
+    entry = json.loads(results.read_text()).get(name, {}) if results.exists() else {}
+    if entry and any(entry.get(key) != value for key, value in machine().items()):
+        raise SystemExit(f"{name} in {results} is from another card or other libraries: name another results file")
+    return entry
 
 
 def measure(
