@@ -1,5 +1,6 @@
 """Single files as ComfyUI's users have them: in fp8, and with their text encoders inside."""
 
+import json
 import re
 
 import pytest
@@ -8,8 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.harness import metrics, train
 from tests.models.stock import assert_same, exported, opened, stored
+from trainer import cli
 from trainer.base.errors import BadInput
 from trainer.models.floats import decode
+from trainer.state.manifest import MANIFEST, Manifest
+from trainer.state.record import RECORD
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 T5 = "text_encoders.t5xxl.transformer."
@@ -103,3 +107,18 @@ def test_a_bundled_language_model_is_read(kind, bundle, read, miniature, tmp_pat
     del tensors["text_encoders.some_4b.transformer.model.norm.weight"]
     with pytest.raises(BadInput, match=r"lacks .*norm\.weight.*--fall_back_to_pipeline"):
         read(tensors, kind)
+
+
+@pytest.mark.families
+def test_a_run_that_was_stored_on_the_pipelines_t5_goes_on_with_it(flux, read, settings, miniature, tmp_path):
+    read({name: value.to(E4M3) if name.startswith(T5) else value for name, value in flux.items()})
+    base = {"pretrained_model_name_or_path": str(tmp_path / "bundle.safetensors")}
+    job = settings(**base, base_pipeline=str(miniature("flux")), max_train_steps=1)
+    output = train(**job, fall_back_to_pipeline=True)
+    file, record = output / "checkpoint-1" / MANIFEST, json.loads((output / RECORD).read_text())
+    manifest = Manifest.decode(file.read_bytes(), "")
+    del manifest.settings["fall_back_to_pipeline"], record["settings"]["fall_back_to_pipeline"]
+    file.write_bytes(manifest.encode())
+    (output / RECORD).write_text(json.dumps(record))
+    assert cli.main(["export", str(output), str(tmp_path / "export"), f"--work_dir={tmp_path}"]) == 0
+    assert [row["step"] for row in metrics(train(**job | {"max_train_steps": 2}))] == [1, 2]

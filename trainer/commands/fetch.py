@@ -35,12 +35,13 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--base_pipeline", help="For a single file: the model that supplies configs and tokenizers.")
     parser.add_argument("--pretrained_vae_model_name_or_path", metavar="VAE", help="A VAE in place of the model's own.")
     parser.add_argument("--prediction_type", choices=("epsilon", "v_prediction"), help="As for `train`.")
+    parser.add_argument("--fall_back_to_pipeline", action="store_true", help="As for `train`.")
     parser.add_argument("--work_dir", help="Scratch space, for converted files.")
     arguments = parser.parse_args(argv)
 
     store = open_with_retries(arguments.destination)
     present = _fingerprint_in(store)
-    model = Opener(cache_folder(arguments.work_dir), arguments.variant).open(
+    model = Opener(cache_folder(arguments.work_dir), arguments.variant, fall_back=arguments.fall_back_to_pipeline).open(
         arguments.model,
         revision=arguments.revision,
         base_pipeline=arguments.base_pipeline,

@@ -4,11 +4,13 @@ import logging
 import math
 from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 
 from ..base.errors import BadInput, Failure
 from ..base.storage import open_with_retries
 from ..base.threads import in_background
 from ..config import Settings
+from ..models.layout import INDEX
 from ..state.catalog import complete_manifests, named_checkpoint
 from ..state.manifest import Manifest
 from ..state.record import read_record
@@ -37,6 +39,9 @@ def continuing(settings: Settings) -> tuple[Settings, Manifest | None]:
     else:  # people delete the checkpoints of a finished run
         record = read_record(store)
         stored = record.settings if record and record.state == "finished" else {}
+    if stored and not Path(settings.pretrained_model_name_or_path, INDEX).exists():
+        # The first release stored no such setting, and always fell back.
+        settings = settings.with_defaults(fall_back_to_pipeline=stored.get("fall_back_to_pipeline", True))
     if settings.method == "lora" and stored.get("lora_layers"):
         settings = settings.with_defaults(lora_layers=stored["lora_layers"])
     return settings, resumed

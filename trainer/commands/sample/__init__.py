@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     if not folder:  # scores are computed on the CPU
         require_usable_gpus([0])
     cache_dir = cache_folder(arguments.work_dir)
-    names = (*OVERRIDES, "revision", "variant", "prediction_type")
+    names = (*OVERRIDES, "revision", "variant", "prediction_type", "fall_back_to_pipeline")
     overrides = {name: value for name in names if (value := getattr(arguments, name))}
     weights = find_weights(arguments.weights, overrides, cache_dir)
     if scoring and isinstance(weights, Loose) and not arguments.instance_data_dir:
@@ -96,6 +96,7 @@ def _parser() -> Parser:
     for name in ("revision", "variant"):
         add(f"--{name}", help="As for `train`.")
     add("--prediction_type", choices=("epsilon", "v_prediction"), help="As for `train`.")
+    add("--fall_back_to_pipeline", action="store_true", help="As for `train`.")
     return parser
 
 

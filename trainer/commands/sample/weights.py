@@ -104,6 +104,7 @@ class Loose(Weights):
 
 def _of_run(stored: dict[str, Any], location: str, overrides: dict[str, Any]) -> Settings:
     values = {name: value for name, value in stored.items() if name in Settings.model_fields}
+    values.setdefault("fall_back_to_pipeline", True)  # as the runs did that stored no such setting
     values |= dict.fromkeys(OF_TRAINING_ONLY) | {"output_dir": location, "masked_loss": False, "push_to_hub": False}
     values |= overrides
     if "instance_data_dir" in overrides:
