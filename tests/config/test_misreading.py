@@ -1,6 +1,7 @@
 """Settings that would be taken for something else, or do nothing, are refused or named."""
 
 import logging
+import re
 import shlex
 import shutil
 
@@ -8,6 +9,9 @@ import pytest
 
 from tests.harness import job_for
 from trainer.base.errors import BadInput
+from trainer.cluster.placement import Placement
+from trainer.config import Settings
+from trainer.plan.prepare import prepare
 
 
 @pytest.mark.parametrize("path", ["${SCRATCH}/out", "$SCRATCH/out"])
@@ -82,7 +86,7 @@ def test_an_idle_setting_or_a_likely_typo_is_named(settings, caplog, chosen, cur
 def test_settings_that_the_model_or_the_photos_leave_idle_are_named(settings, photos, tmp_path, caplog):
     def warned(kind="sd", **chosen):
         caplog.clear()
-        job_for(**settings(kind, export_prompt=["a toy"], **chosen))
+        job_for(**settings(kind, **{"export_prompt": ["a toy"]} | chosen))
         return caplog.text
 
     assert "--guidance_scale has no" in warned("flux-schnell", guidance_scale=2)
@@ -98,3 +102,21 @@ def test_settings_that_the_model_or_the_photos_leave_idle_are_named(settings, ph
     classes = {"with_prior_preservation": True, "class_prompt": "toy", "class_captions": True}
     assert "no effect" not in warned(**classes, class_data_dir=str(folder))
     assert "--class_captions has no" in warned(**classes, class_data_dir=str(tmp_path / "new"))
+    assert "--sample_batch_size has no" in warned(
+        **classes, class_data_dir=str(folder), num_class_images=2, sample_batch_size=2, export_prompt=[]
+    )
+    assert "--caption_prefix has no" in warned(instance_data_dir=str(folder), caption_prefix="sks toy,")
+    assert "no effect" not in warned(instance_data_dir=str(folder), caption_prefix="red,")
+
+
+def test_settings_that_the_nodes_leave_idle_are_named(settings, caplog):
+    def named(placement, **chosen):
+        caplog.clear()
+        prepare(Settings(**settings("sd", export_prompt=["a toy"], **chosen)), placement, weights=False)
+        return set(re.findall(r"--(\w+) has no effect", caplog.text))
+
+    alone = Placement("local", ("a",), (1,), 0, "127.0.0.1", 1)
+    pair = Placement("hostfile", ("a", "b"), (1, 1), 1, "127.0.0.1", 1)
+    chosen = {"join_timeout": 5, "main_process_ip": "a", "hostfile": "hosts", "machine_rank": 1, "scale_lr": True}
+    assert named(alone, **chosen, allow_tf32=True, share_gpus=True) == {*chosen, "allow_tf32", "share_gpus"}
+    assert named(pair, **chosen, allow_tf32=True, gpu_memory=80) == set()

@@ -19,7 +19,7 @@ from .references import with_references
 from .subjects import Photo, Subject
 from .summary import count, some, summarise, warn_of_skipped
 from .survey import Survey, place
-from .wording import with_trigger
+from .wording import is_changed_by_prefix, with_trigger
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +119,9 @@ def _subject(given: SubjectSettings, listing: Listing, survey: Survey, multiple:
             f"--instance_prompt is missing, and there is no caption for {count(len(bare), 'photo')} in "
             f'{location}: {some(bare, listing.root)}. Give a prompt such as "a photo of sks dog".'
         )
+    texts = ((captions or {}).get(path, prompt) for path in facts)
+    if settings.caption_prefix and not any(is_changed_by_prefix(text, prompt, settings) for text in texts):
+        log.warning("--caption_prefix has no effect on %s, where every photo's prompt has its words.", location)
     captions = {path: with_trigger(caption, prompt, settings) for path, caption in (captions or {}).items()}
     masks = find_masks(given.mask_data_dir, listing, facts, survey, multiple)
     photos = [facts[path].photo(path, captions.get(path), mask) for path, mask in masks.items()]

@@ -18,12 +18,21 @@ _FILLER = {"a", "an", "the", "of", "in", "on", "with", "photo", "picture", "imag
 
 def with_trigger(text: str, prompt: str, settings: Settings) -> str:
     """`text` with `[trigger]` filled in, after --caption_prefix unless it has those words already."""
+    text, prefix = _filled_in(text, prompt, settings)
+    return text if _has(text, prefix) else f"{prefix} {text}"
+
+
+def is_changed_by_prefix(text: str, prompt: str, settings: Settings) -> bool:
+    return not _has(*_filled_in(text, prompt, settings)) or (has_placeholder(text) and not prompt)
+
+
+def _filled_in(text: str, prompt: str, settings: Settings) -> tuple[str, str]:
     prefix = tidy(settings.caption_prefix or "")
     triggers = [each for each in (prompt, prefix.rstrip(" ,")) if each and not _PLACEHOLDER.search(each)]
     if not triggers and _PLACEHOLDER.search(f"{prefix} {text}"):
         raise BadInput("Nothing says what [trigger] stands for. Give an --instance_prompt such as 'sks dog'.")
     text, prefix = (_PLACEHOLDER.sub(lambda _: triggers[0], each) for each in (text, prefix))
-    return text if _has(text, prefix) else f"{prefix} {text}"
+    return text, prefix
 
 
 def with_trigger_in_prompts(settings: Settings, subjects: Sequence[Subject]) -> Settings:

@@ -29,7 +29,7 @@ from .choice import as_settings, choose_layout
 from .continuing import continuing, continuing_if_in_reach, last_step
 from .hardware import Hardware
 from .memory import GIB, Footprint
-from .unused import warn_of_unused_caption_settings
+from .unused import warn_of_unused_caption_settings, warn_of_unused_cluster_settings
 from .workload import Workload
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     model = open_model(settings, cache_dir, weights=False)
     settings = _with_defaults(settings, model, hardware)
     check_settings(settings, model, hardware)
+    warn_of_unused_cluster_settings(settings, placement, hardware)
     written = written_names(settings.model_dump(), model)
     require_inputs_apart(model_inputs(settings), open_store(settings.output_dir), written, "--output_dir")
 

@@ -1,15 +1,19 @@
 """Settings that were given, and that the others leave with nothing to do."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..base.storage import is_remote
+from ..cluster.placement import Placement
+from ..cluster.sharing import workers_per_gpu
 from ..config import Settings
 from ..data import Subject
 from ..data.wording import orders
 from ..models import Model
 from ..models.layout import INDEX
+from .hardware import Hardware
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +35,34 @@ def unused_settings(settings: Settings, model: Model) -> dict[str, list[str]]:
     return {condition: names for condition, names in idle.items() if names}
 
 
+def warn_of_unused_cluster_settings(settings: Settings, placement: Placement, hardware: Hardware) -> None:
+    is_alone = placement.nodes == 1 and placement.local_rank is None
+    photos = settings.train_batch_size * settings.gradient_accumulation_steps * placement.world_size
+    overruled = f"here, where the nodes and their order come from {placement.scheduler}"
+    is_shared = settings.share_gpus and workers_per_gpu(placement, os.environ) > 1
+    for condition, applies, names in (
+        ("on a single node", is_alone, "join_timeout main_process_ip"),
+        (overruled, placement.scheduler != "hostfile", "hostfile"),
+        (overruled, settings.machine_rank != placement.node_rank, "machine_rank"),
+        ("on a CPU", not hardware.is_cuda, "gpu_ids share_gpus allow_tf32 gpu_memory"),
+        ("where each worker has a GPU of its own", hardware.is_cuda and not is_shared, "share_gpus"),
+        ("at a global batch of 1", (settings.global_batch_size or photos) == 1, "scale_lr"),
+    ):
+        for name in names.split() if applies else ():
+            if settings.given(name) and getattr(settings, name) != Settings.model_fields[name].default:
+                log.warning("--%s has no effect %s.", name, condition)
+
+
 def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subject]) -> None:
     """These can be judged only once the photos have been read."""
     own = [photo.caption for subject in subjects for photo in subject.photos if photo.caption]
     of_class = [photo.caption for subject in subjects for photo in subject.class_photos if photo.caption]
-    given = {each.instance_prompt for each in settings.each_subject()}
-    if settings.caption_prefix and not own and all(subject.prompt in given for subject in subjects):
-        log.warning("--caption_prefix has no effect without captions, since the instance prompt has its words.")
+    if (
+        settings.sample_batch_size > 1
+        and _has_all_class_images(settings, subjects)
+        and not (settings.validation_prompt or settings.export_prompt)
+    ):
+        log.warning("--sample_batch_size has no effect, since there are no previews and no class image is missing.")
     if settings.class_captions and settings.with_prior_preservation and not of_class:
         log.warning("--class_captions has no effect, since no class image has a caption.")
     if settings.caption_extension and not own + of_class:
@@ -45,6 +70,10 @@ def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subje
     if settings.shuffle_caption and not any(len(set(orders(text, settings))) > 1 for text in own + of_class):
         flags = "--shuffle_caption and --keep_tokens have" if settings.keep_tokens else "--shuffle_caption has"
         log.warning("%s no effect without captions that have comma-separated parts to shuffle.", flags)
+
+
+def _has_all_class_images(settings: Settings, subjects: Sequence[Subject]) -> bool:
+    return all(each.class_dir and len(each.class_photos) >= settings.num_class_images for each in subjects)
 
 
 def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str]]:
@@ -125,5 +154,4 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
         ),
         ("without --report_to tensorboard", settings.report_to in ("none", "wandb"), "logging_dir"),
         ("without --push_to_hub", not settings.push_to_hub, "hub_model_id"),
-        ("with --cpu", settings.cpu, "gpu_ids share_gpus allow_tf32"),
     ]
