@@ -128,3 +128,10 @@ def test_lists_that_would_be_drawn_as_text_are_refused(tmp_path):
         (tmp_path / name).write_text(text)
         with pytest.raises(BadInput, match=cause):
             read_prompts(tmp_path / name)
+
+
+@pytest.mark.families
+def test_the_placeholder_is_the_runs_instance_prompt(sample, settings, miniature):
+    output = train(**settings("sd", rank=2, max_train_steps=1))
+    assert list(sample(output, "--prompt=[trigger] in snow", *SMALL)) == ["a photo of sks toy in snow"]
+    assert "Write the words out" in sample(miniature("sd"), "--prompt=[trigger] in snow", code=2)

@@ -41,17 +41,18 @@ def with_trigger_in_prompts(settings: Settings, subjects: Sequence[Subject]) -> 
         meanings = {subject.prompt for subject in subjects}
     else:
         meanings = {tidy(given.instance_prompt or "") for given in settings.each_subject()}
-    trigger = meanings.pop()
     for name in ("validation_prompt", "export_prompt"):
-        texts = getattr(settings, name)
-        if not any(map(has_placeholder, texts)):
-            continue
-        if meanings or not trigger or has_placeholder(trigger):
-            raise BadInput(
-                f"--{name} has [trigger], and no single instance prompt says what it is. Write the words out."
-            )
-        settings = settings.replace(**{name: [trigger.join(_PLACEHOLDER.split(text)) for text in texts]})
+        if any(map(has_placeholder, texts := getattr(settings, name))):
+            settings = settings.replace(**{name: [spelled_out(text, meanings, f"--{name}") for text in texts]})
     return settings
+
+
+def spelled_out(text: str, meanings: set[str], origin: str) -> str:
+    """A prompt to draw, with `[trigger]` replaced by the one instance prompt among `meanings`."""
+    trigger, *others = meanings
+    if has_placeholder(text) and (others or not trigger or has_placeholder(trigger)):
+        raise BadInput(f"{origin} has [trigger], and no single instance prompt says what it is. Write the words out.")
+    return trigger.join(_PLACEHOLDER.split(text))
 
 
 def has_placeholder(text: str | None) -> bool:

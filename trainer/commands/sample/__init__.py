@@ -19,7 +19,7 @@ from ...cluster.compatibility import require_usable_gpus
 from ...config import Parser
 from ...models.checks import require_references_fit
 from .destination import Destination
-from .prompts import read_prompts
+from .prompts import read_prompts, with_trigger
 from .scoring import Files, find_pictures, score
 from .weights import Loose, Weights, find_weights
 
@@ -50,6 +50,7 @@ def main(argv: list[str]) -> int:
     names = (*OVERRIDES, "revision", "variant", "prediction_type", "fall_back_to_pipeline")
     overrides = {name: value for name in names if (value := getattr(arguments, name))}
     weights = find_weights(arguments.weights, overrides, cache_dir)
+    prompts = with_trigger(prompts, weights.settings)
     if scoring and isinstance(weights, Loose) and not arguments.instance_data_dir:
         raise BadInput(f"{arguments.weights} does not say what it was trained on. --score needs --instance_data_dir.")
 

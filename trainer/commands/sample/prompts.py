@@ -1,10 +1,14 @@
-"""A file of prompts: plain text, with one on each line."""
+"""The prompts to draw. A file of them is plain text, with one on each line."""
 
 import re
 from pathlib import Path
 
 from ...base.errors import BadInput
+from ...config import Settings
 from ...config.text import MIB, read_text
+from ...data.captions import tidy
+from ...data.wording import spelled_out
+from .weights import UNNAMED
 
 STRUCTURED = (".json", ".jsonl", ".toml", ".yaml", ".yml", ".csv", ".tsv")
 OPTION = re.compile(r"(?<!\S)--[a-z]\w*(?=\s)")
@@ -28,3 +32,9 @@ def read_prompts(file: Path) -> list[str]:
     if not prompts:
         raise BadInput(f"{file} holds no prompt. Write one on each line.")
     return prompts
+
+
+def with_trigger(prompts: list[str], settings: Settings) -> list[str]:
+    given = {tidy(subject.instance_prompt or "") for subject in settings.each_subject()}
+    meanings = {""} if UNNAMED in given or settings.train_data_dir else given  # whose folders may be gone
+    return [spelled_out(prompt, meanings, f"The prompt {prompt!r}") for prompt in prompts]

@@ -23,6 +23,8 @@ BASE = "pretrained_model_name_or_path"
 OF_TRAINING_ONLY = ("work_dir", "mask_data_dir", "validation_data_dir", "pretrained_lora_name_or_path")
 """Locations that a sample can do without, and that may be gone by now."""
 OTHER_PHOTOS = {"subjects": (), "dataset_name": None, "train_data_dir": None}
+UNNAMED = "the subject"
+"""In place of an instance prompt, which settings must have."""
 
 Opened = tuple[Model, Path | None]
 
@@ -58,7 +60,7 @@ def find_weights(location: str, overrides: dict[str, Any], cache_dir: Path) -> W
     if not adapts and BASE in overrides:
         raise BadInput(f"{location} is a whole model, and needs no base. Leave --{BASE} out.")
     # Settings must name photos, which only --score looks at.
-    values = {"output_dir": "samples", "instance_data_dir": location, "instance_prompt": "the subject"}
+    values = {"output_dir": "samples", "instance_data_dir": location, "instance_prompt": UNNAMED}
     values["pretrained_lora_name_or_path" if adapts else BASE] = location
     return Loose(location, Settings(**values | overrides), overrides)
 
@@ -108,7 +110,7 @@ def _of_run(stored: dict[str, Any], location: str, overrides: dict[str, Any]) ->
     values |= dict.fromkeys(OF_TRAINING_ONLY) | {"output_dir": location, "masked_loss": False, "push_to_hub": False}
     values |= overrides
     if "instance_data_dir" in overrides:
-        values |= OTHER_PHOTOS | {"instance_prompt": values["instance_prompt"] or "the subject", "reg_data_dir": None}
+        values |= OTHER_PHOTOS | {"instance_prompt": values["instance_prompt"] or UNNAMED, "reg_data_dir": None}
         values["with_prior_preservation"] &= bool(values["class_prompt"] and values["class_data_dir"])
     return Settings(**values)
 
