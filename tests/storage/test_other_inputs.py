@@ -7,9 +7,11 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.harness import train
+from tests.harness import job_for, train
 from trainer.base.errors import BadInput
 from trainer.state.record import RECORD
+from trainer.train.checkpoints import open_checkpoint
+from trainer.train.checkpoints.choice import notices
 
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -74,3 +76,15 @@ def test_a_starting_lora_that_was_replaced_is_refused(job, tmp_path):
     save_file({name: 2 * value for name, value in load_file(start).items()}, start)
     with pytest.raises(BadInput, match="the weights of --pretrained_lora_name_or_path have changed"):
         train(**job)
+
+
+def test_an_unfinished_run_is_told_of_other_masks(job, photos, tmp_path):
+    names = [photo.stem for photo in photos.iterdir()]
+    first, other = (paint(tmp_path / name, names, grey) for name, grey in (("a", 255), ("b", 128)))
+    manifest = open_checkpoint(train(**job, mask_data_dir=first)).manifest
+
+    def told(masks):
+        longer = job_for(**job | {"max_train_steps": 2}, mask_data_dir=masks)
+        return any(text.startswith("The masks") for text in notices(manifest, longer, manifest.tensors))
+
+    assert told(other) and not told(first)

@@ -10,6 +10,7 @@ from ...job import Job
 from ...models.weights import DTYPES
 from ...state.catalog import Saved, complete_manifests, find_checkpoints, named_checkpoint
 from ...state.identity import photos_digest, recipe_changes, require_same_run
+from ...state.inputs import input_changes
 from ...state.manifest import Manifest
 from .layout import Tensors
 
@@ -79,6 +80,8 @@ def notices(manifest: Manifest, job: Job, tensors: Tensors) -> Iterator[str]:
         yield f"The run is already past --max_train_steps, so step {manifest.step} is exported as it is."
     if manifest.photos != photos_digest(job):
         yield "The photos or their captions have changed; the run goes on with the new ones."
+    for change in input_changes({name: digest for name, digest in manifest.inputs.items() if name != "lora"}, job):
+        yield f"{change.capitalize()}; the run goes on with the new ones."
     if manifest.global_batch_size != job.global_batch_size:
         unit = "epochs" if job.settings.num_train_epochs else "steps"
         yield (
