@@ -5,10 +5,10 @@ import io
 import json
 import logging
 import math
-import re
 
 from ..base.console import progress
 from ..base.seeds import derive_seed
+from ..base.slugs import slug
 from ..base.storage.folder import replace_file
 from ..engine.world import World
 from ..job import Job
@@ -45,10 +45,12 @@ def _wanted(job: Job) -> dict[str, Request]:
     training = settings.model_dump(mode="json", include=DECIDING), photos_digest(job)
     wanted = {}
     for prompt in settings.export_prompt:
-        words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:60] or "picture"
         digest = hashlib.sha256(json.dumps([prompt, training], sort_keys=True).encode()).hexdigest()[:8]
         for index in range(settings.export_num_images):
-            wanted[f"{PICTURES}{words}-{digest}-{index}.png"] = prompt, derive_seed(settings.seed, "picture", index)
+            wanted[f"{PICTURES}{slug(prompt)}-{digest}-{index}.png"] = (
+                prompt,
+                derive_seed(settings.seed, "picture", index),
+            )
     return wanted
 
 
