@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.engine.test_blockwise import ADAFACTOR, BLOCKWISE, eager_and_compiled_updates
 from tests.engine.test_streaming import LORA, PREVIEWS, STREAMED, assert_same_run
 from tests.harness import on_ranks, train
 from trainer.engine.streaming import Streamer, pinned_zeros
@@ -43,7 +44,11 @@ def deterministic():
 
 @pytest.mark.parametrize(
     "options",
-    [{"compile": "off"}, {"compile": "off", "base_precision": "nf4"}, {"compile": "on", "fp8_base": True}],
+    [
+        {"compile": "off", "fp8_base": False},
+        {"compile": "off", "base_precision": "nf4"},
+        {"compile": "on", "fp8_base": True},
+    ],
     ids=str,
 )
 def test_streamed_equals_resident_with_previews(settings, tmp_path, options):
@@ -51,3 +56,27 @@ def test_streamed_equals_resident_with_previews(settings, tmp_path, options):
     resident = train(**settings(name="resident", **job), layout={"cuda_graph": False}, before=deterministic)
     streamed = train(**settings(**job, **STREAMED), layout={"streamed_blocks": 99}, before=deterministic)
     assert assert_same_run(streamed, resident)
+
+
+def test_blocks_that_are_updated_and_sent_back_equal_resident_ones(settings):
+    job = ADAFACTOR | PREVIEWS | {"mixed_precision": "no", "compile": "off", "max_grad_norm": 0, "max_train_steps": 4}
+    resident = train(**settings(name="resident", **job), before=deterministic)
+    streamed = train(**settings(**job, **BLOCKWISE), layout={"streamed_blocks": 99}, before=deterministic)
+    assert assert_same_run(streamed, resident)
+
+
+@pytest.mark.parametrize("optimizer", [{"use_8bit_adam": True}, {"optimizer": "adafactor"}], ids=str)
+def test_a_compiled_update_is_the_same_wherever_the_blocks_lie(settings, tmp_path, optimizer):
+    job = (
+        BLOCKWISE | optimizer | {"stochastic_rounding": True, "max_train_steps": 4, "work_dir": str(tmp_path / "work")}
+    )
+    few, many = (
+        train(**settings(name=str(count), **job), layout={"streamed_blocks": count}, before=deterministic)
+        for count in (1, 99)
+    )
+    assert_same_run(many, few)
+
+
+def test_adafactors_compiled_update_is_the_eager_one():
+    (results,) = on_ranks(1, eager_and_compiled_updates, "cuda")
+    torch.testing.assert_close(*results)

@@ -211,12 +211,27 @@ def test_where_nothing_helps_it_says_so(plan):
 def test_a_host_that_is_too_small_for_offloading_is_named(plan, monkeypatch, caplog):
     card = Hardware(1, gpu_memory=23 * GIB, installed_memory=64 * GIB)
     monkeypatch.setattr(Hardware, "find", lambda *_, **__: card)
-    assert plan("flux", 23).layout.offload_optimizer
+    assert plan("flux", 23, use_8bit_adam=False).layout.offload_optimizer
     assert "several times slower" in caplog.text
     assert "this node has 64 for it" in caplog.text
     card = replace(card, host_memory=64 * GIB)
     with pytest.raises(BadInput, match=r"host memory .* allows 64.* LoRA"):
-        plan("flux", 23)
+        plan("flux", 23, use_8bit_adam=False)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+def test_all_of_flux_streams_through_one_small_card(plan, caplog, optimizer):
+    job = plan("flux", 22, host_memory=40, optimizer=optimizer, resolution=1024)
+    assert (job.layout.zero_stage, job.layout.stochastic_rounding) == (0, True)
+    assert 0 < job.layout.streamed_blocks < 57
+    assert "clips each by its own norm" in caplog.text
+    assert plan("flux", 22, offload_param_device="cpu").layout.zero_stage == 3
+
+
+@pytest.mark.parametrize("changes", [{"gradient_accumulation_steps": 2}, {"use_ema": True}, {"slots": (2,)}], ids=str)
+def test_what_needs_the_whole_gradient_is_never_updated_by_block(plan, changes):
+    with pytest.raises(BadInput, match="needs one GPU, and no accumulation, EMA"):
+        plan("sd15", 79, zero_stage=0, offload_param_device="cpu", **changes)
 
 
 def test_settings_that_contradict_each_other_are_named(plan):

@@ -173,11 +173,11 @@ class Engine(ABC):
     def _publish(self) -> None:
         """Make the weights that the model computes with equal the master weights."""
 
-    @abstractmethod
-    def _loss_scale(self) -> Scalars: ...
+    def _loss_scale(self) -> Scalars:
+        """Only an engine that trains in fp16 has one."""
+        return {}
 
-    @abstractmethod
-    def _set_loss_scale(self, scale: float, steps: int) -> None: ...
+    def _set_loss_scale(self, scale: float, steps: int) -> None: ...  # noqa: B027
 
 
 def _weight_shards(partitions: Iterable[Partition]) -> list[Shard]:

@@ -11,6 +11,7 @@ from ..families.model import Family
 from ..job import Job
 from ..plan.streaming import streamed_blocks
 from .base import Engine
+from .blockwise import BlockwiseEngine
 from .fp8 import use_fp8_products
 from .kernels import can_compile, can_fuse, compile_blocks
 from .plain import PlainEngine
@@ -40,7 +41,8 @@ def build_engine(
     if job.settings.compile != "off" and can_fuse(world.device):
         family.fuse(components[name])
     assemble = partial(Assembly, components, block_of, losses, storage)
-    engine = ZeroEngine(job, world, assemble) if layout.zero_stage else PlainEngine(job, world, assemble())
+    unsharded = BlockwiseEngine if streamers and job.settings.method == "full" else PlainEngine
+    engine = ZeroEngine(job, world, assemble) if layout.zero_stage else unsharded(job, world, assemble())
     engine.fp8_layers = fp8_layers
 
     denoiser = [unit for unit in engine.assembly.blocks if unit.component == name]

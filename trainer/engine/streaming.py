@@ -1,14 +1,15 @@
 """Blocks whose weights lie in pinned host memory, and are copied to the device while the block before them computes.
 
-A copy is an ordinary tensor of the computing stream, and lives for as long as anything refers to it. The copying stream
-touches it only between two waits: it waits for the computing one after the tensor is made, which may be from memory
-that earlier kernels still use, and the computing one waits for it before the tensor is used or freed.
+A copy is an ordinary tensor of the computing stream, and lives for as long as anything refers to it. A copying stream
+touches it only between two waits: it first waits for the computing one, whose kernels may still use that memory, and
+the computing one waits for it before the tensor is used or freed.
 """
 
 import math
 import mmap
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,11 +44,12 @@ class Streamer:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._streams = device, torch.get_device_module(device)
-        self._inbound = self._streams.Stream()
+        self._inbound, self._outbound = self._streams.Stream(), self._streams.Stream()
         self._recent = (0, 0)
         self._followers: dict[tuple[int, int], Block] = {}
         self._expected: Block | None = None
         self._copy: Block = ()
+        self._leaving: Block = ()
         weakref.finalize(self, self._streams.synchronize, device).atexit = False  # a copy may still be on its way
 
     def fetch(self, block: Block) -> Block:
@@ -64,12 +66,26 @@ class Streamer:
             self._begin_copying(follower)
         return fetched
 
+    def send_back(self, copy: Block, block: Block) -> None:
+        """Write a changed `copy` over `block`, which may be fetched again only after `settle`."""
+        self._streams.current_stream().wait_stream(self._outbound)
+        self._leaving = copy
+        self._transfer(self._outbound, copy, block)
+
+    def settle(self) -> None:
+        """Blocks have changed: later copies follow those that were sent back, and one made ahead is out of date."""
+        for stream in (self._inbound, self._outbound):
+            self._streams.current_stream().wait_stream(stream)
+        self._expected, self._copy, self._leaving = None, (), ()
+
     def _begin_copying(self, block: Block) -> None:
-        computing = self._streams.current_stream()
-        computing.wait_stream(self._inbound)
+        self._streams.current_stream().wait_stream(self._inbound)
         self._expected, self._copy = None, ()  # a wrong guess makes room first
         self._expected, self._copy = block, tuple(torch.empty_like(each, device=self._device) for each in block)
-        self._inbound.wait_stream(computing)
-        with self._streams.stream(self._inbound):
-            for target, source in zip(self._copy, block, strict=True):
+        self._transfer(self._inbound, block, self._copy)
+
+    def _transfer(self, stream: Any, sources: Block, targets: Block) -> None:
+        stream.wait_stream(self._streams.current_stream())
+        with self._streams.stream(stream):
+            for source, target in zip(sources, targets, strict=True):
                 target.copy_(source, non_blocking=True)

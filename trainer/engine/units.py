@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .packs import Pack
 from .quantised import Codec, Encoded
-from .streaming import Streamer
+from .streaming import Streamer, pinned_zeros
 
 Resident = dict[Hashable, Any]
 """Frozen weights that are on the device already, by the names of the parameters that they hold."""
@@ -75,14 +75,19 @@ class Unit(nn.Module):
             apart = self.matrices if ref.parameter.ndim > 1 and ref.attribute == "weight" else None
             role = "trained" if ref.parameter.requires_grad else apart or "frozen"
             self._refs.setdefault(role, []).append(ref)
+        self.encoded: Encoded = ()
+        """The pack of `matrices`, once it is loaded. Or all of a streamed block that is trained whole."""
+        self.lend: Callable[[], Tensor] | None = None
+        """An engine's own way to the trained weights."""
         for role, chosen in sorted(self._refs.items(), reverse=True):
             pack = self.packs[role] = Pack({ref.name: tuple(ref.parameter.shape) for ref in chosen}, storage.ranks)
-            if role != self.matrices:
+            if self.streamer and self._refs.keys() == {"trained"}:
+                self.encoded = (pinned_zeros((pack.numel,), storage.dtype, storage.device),)
+                self.register_parameter(role, nn.Parameter(self.encoded[0]))
+            elif role != self.matrices:
                 flat = storage.resident.get(pack.names) if role == "frozen" else None
                 flat = torch.zeros(pack.numel, dtype=storage.dtype, device=storage.device) if flat is None else flat
                 self.register_parameter(role, nn.Parameter(flat, requires_grad=role == "trained"))
-        self.encoded: Encoded = ()
-        """The pack of `matrices`, once it is loaded."""
         if codec:
             self.codec, self.decode = codec, codec.decode
         # Between calls the block keeps an empty parameter in each place, to answer for its dtype and device.
@@ -115,7 +120,7 @@ class Unit(nn.Module):
 
     def _flat(self, role: str) -> Tensor:
         if role != self.matrices:
-            return getattr(self, role)
+            return self.lend() if self.lend else getattr(self, role)
         encoded = self.streamer.fetch(self.encoded) if self.streamer else self.encoded
         return self.decode(*encoded) if role == "quantised" else encoded[0]
 

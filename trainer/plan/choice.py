@@ -10,7 +10,7 @@ from ..base.errors import BadInput
 from ..config import Settings
 from ..job import CodecName, Job, Layout
 from .hardware import Hardware
-from .memory import GIB, Footprint, streamed_bytes
+from .memory import GIB, HOST_RUNTIME, Footprint
 from .traffic import over_pcie
 from .workload import Workload
 
@@ -84,7 +84,8 @@ def _announce_streaming(
     layout: Layout, ranked: list[Layout], work: Workload, settings: Settings, hardware: Hardware
 ) -> None:
     def needs(layout: Layout) -> str:
-        host, crossing = sum(streamed_bytes(work, layout)), over_pcie(work, settings, layout, hardware.ranks)
+        host = Footprint.of(work, settings, layout, hardware.ranks).host - HOST_RUNTIME
+        crossing = over_pcie(work, settings, layout, hardware.ranks)
         return (
             f"{layout.streamed_blocks} of {work.blocks} blocks in {host / GIB:.1f} GiB of host memory, with "
             f"{crossing / GIB:.1f} GiB over PCIe in a step"
@@ -92,6 +93,8 @@ def _announce_streaming(
 
     if layout.streamed_blocks:
         log.info("Streaming keeps %s.", needs(layout))
+    if layout.streamed_blocks and not work.frozen and settings.max_grad_norm:
+        log.warning("Each block is updated as its gradient arrives, so --max_grad_norm clips each by its own norm.")
     exact = next((each for each in ranked if each.streamed_blocks and not each.frozen_codec), None)
     if layout.frozen_codec and exact:
         log.info("An exact base would keep %s.", needs(exact))
@@ -101,7 +104,7 @@ def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layo
     layouts = [
         _streaming_least(layout, work, settings, hardware) if _streams(layout) else layout
         for layout in _layouts(work, settings, hardware)
-        if not _broken_rules(layout, settings) and _is_allowed(layout, settings)
+        if not _broken_rules(layout, settings, hardware) and _is_allowed(layout, settings)
     ]
     return sorted(layouts, key=lambda layout: _cost(layout, work, settings, hardware))
 
@@ -155,18 +158,28 @@ def _compiles(work: Workload, settings: Settings, hardware: Hardware, codec: Cod
     return gain * passes * work.activations > COMPILING_PAYS * kernels
 
 
-def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
+def _broken_rules(layout: Layout, settings: Settings, hardware: Hardware) -> list[str]:
     plain, lean = layout.zero_stage == 0, layout.eight_bit_adam or settings.optimizer == "adafactor"
     quantised = layout.frozen_codec is not None
     codec_flag = "--fp8_base" if settings.base_precision == "auto" else f"--base_precision {settings.base_precision}"
+    blockwise = _streams(layout) and settings.method == "full"
     rules = {
         "offloading the optimizer needs fp32 AdamW and ZeRO stage 1, 2 or 3": (
             layout.offload_optimizer and (plain or lean)
         ),
-        "offloading the weights needs ZeRO stage 3, or stage 0 with a LoRA and gradient checkpointing": (
-            layout.offload_parameters
-            and layout.zero_stage < 3
-            and not (plain and settings.method == "lora" and layout.recompute == 1)
+        "offloading the weights needs ZeRO stage 3, or stage 0 and gradient checkpointing": (
+            layout.offload_parameters and layout.zero_stage < 3 and not (plain and layout.recompute == 1)
+        ),
+        "offloading trained weights at ZeRO stage 0 needs 8-bit AdamW or Adafactor, with no master copy": (
+            blockwise and not (lean and (layout.stochastic_rounding or settings.mixed_precision == "no"))
+        ),
+        "offloading trained weights at ZeRO stage 0 needs one GPU, and no accumulation, EMA or trained text encoder": (
+            blockwise
+            and (
+                hardware.ranks * settings.gradient_accumulation_steps > 1
+                or settings.use_ema
+                or settings.train_text_encoder
+            )
         ),
         "--use_8bit_adam needs --optimizer adamw": layout.eight_bit_adam and settings.optimizer != "adamw",
         "Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0": (
@@ -187,7 +200,7 @@ def _broken_rules(layout: Layout, settings: Settings) -> list[str]:
 
 def _contradiction(work: Workload, settings: Settings, hardware: Hardware) -> str:
     allowed = (layout for layout in _layouts(work, settings, hardware) if _is_allowed(layout, settings))
-    fewest = min((_broken_rules(layout, settings) for layout in allowed), key=len)
+    fewest = min((_broken_rules(layout, settings, hardware) for layout in allowed), key=len)
     return f"These settings do not go together: {'; '.join(fewest)}."
 
 
@@ -216,17 +229,20 @@ def _cost(layout: Layout, work: Workload, settings: Settings, hardware: Hardware
     cost += layout.eight_bit_adam + 0.2 * layout.stochastic_rounding + bool(layout.frozen_codec)
     if layout.offload_parameters:
         cost += _waiting_for_blocks(layout, work, settings, hardware) + (3 if layout.zero_stage else 0.05)
+    if _streams(layout) and not work.frozen:  # it clips in another way, which is not what asking to offload asks for
+        cost += 10 if settings.given("offload_param_device") else 0.2
+    if layout.offload_optimizer or layout.offload_parameters:
+        cost += 20 * (Footprint.of(work, settings, layout, hardware.ranks).host > hardware.installed_memory)
     return cost + 3 * layout.offload_optimizer
 
 
 def _waiting_for_blocks(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> float:
     """Copies hide behind a third of a step's arithmetic going forward, and behind a step's worth going backward."""
-    if not (work.frozen and hardware.is_cuda):
+    if not hardware.is_cuda:
         return 0
     fetched = over_pcie(work, settings, layout, hardware.ranks) / (2 * settings.gradient_accumulation_steps)
-    copying = fetched * FLOP_PER_BYTE / (3 * work.frozen * work.tokens)
-    overfills = Footprint.of(work, settings, layout, hardware.ranks).host > hardware.installed_memory
-    return max(0, copying - 1 / 3) + max(0, copying - 1) + 10 * overfills
+    copying = fetched * FLOP_PER_BYTE / (3 * (work.frozen or work.trained) * work.tokens)
+    return max(0, copying - 1 / 3) + max(0, copying - 1)
 
 
 def _is_cramped(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> bool:

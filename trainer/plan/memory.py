@@ -63,7 +63,7 @@ class Footprint:
         if layout.node_ranks:
             weights += base / layout.node_ranks
         master = value if layout.stochastic_rounding else 4
-        stored = master + (EIGHT_BIT_BYTES if layout.eight_bit_adam else OPTIMIZER_BYTES[settings.optimizer])
+        stored = master + (state := state_bytes(settings, layout))
         stored += 4 * settings.use_ema
         if stage:
             gradients = trained * value * (1 if stage == 1 else share)
@@ -77,6 +77,9 @@ class Footprint:
             optimizer = trained * value if stage == 1 else 0
         if streamed := streamed_bytes(work, layout):  # one block is always on its way
             host, weights = host + sum(streamed), weights - sum(streamed) + max(streamed)
+            if not work.frozen:  # its state goes with a block, and no gradient is kept
+                away = sum(streamed) / value
+                host, optimizer = host + away * state, (trained - away) * state
         elif layout.offload_parameters:
             host, weights = host + weights * (1 if PINS_EXACTLY else ROUNDED_UP), 0
 
@@ -100,6 +103,11 @@ def encoded_bytes(codec: CodecName, bytes_per_scale: int) -> float:
     """Of one value, with its share of a scale."""
     code, row = {"fp8": (1, 256), "int8": (1, 256), "nf4": (0.5, 64)}[codec]
     return code + bytes_per_scale / row
+
+
+def state_bytes(settings: Settings, layout: Layout) -> float:
+    """The optimizer's own, for one weight."""
+    return EIGHT_BIT_BYTES if layout.eight_bit_adam else OPTIMIZER_BYTES[settings.optimizer]
 
 
 def streamed_bytes(work: Workload, layout: Layout) -> list[float]:
@@ -126,7 +134,7 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     passes = value * (kept + live_blocks * activations / work.blocks)
     if not work.frozen:
         passes += 2 * block  # its gradients, loose and then packed
-    passes += max(streamed_bytes(work, layout), default=0)
+    passes += (streamed := max(streamed_bytes(work, layout), default=0))
     if layout.frozen_codec:
         passes += block
     if layout.frozen_codec == "nf4":  # unless it is compiled, decoding makes an int32 index for every two values
@@ -135,7 +143,9 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     if layout.eight_bit_adam:
         update = TUNING + 16 * work.trained * share / UPDATE_PIECES
     elif settings.optimizer == "adafactor":
-        update = 6 * block
+        update = (2 if streamed and settings.compile != "off" else 6) * block
+    if streamed and not work.frozen:  # a third block is on its way back, all three with their state
+        passes += update + streamed * (1 + 3 * state_bytes(settings, layout) / value)
     if layout.zero_stage == 3:
         if share < 1 or layout.offload_parameters:  # a single rank's shard is the weight itself
             passes += (work.trained + work.frozen) * value if layout.keep_gathered else 3 * block

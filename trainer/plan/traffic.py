@@ -5,7 +5,7 @@ from typing import Self
 
 from ..config import Settings
 from ..job import Layout
-from .memory import streamed_bytes
+from .memory import state_bytes, streamed_bytes
 from .workload import Workload
 
 
@@ -36,11 +36,13 @@ class Traffic:
 
 
 def over_pcie(work: Workload, settings: Settings, layout: Layout, ranks: int) -> float:
-    """The bytes of offloaded weights, and of their gradients, that cross a rank's bus in one step."""
+    """The bytes of offloaded weights, and of their gradients or state, that cross a rank's bus in one step."""
     value, fetched = work.bytes_per_value, sum(streamed_bytes(work, layout))
     if layout.zero_stage == 3 and layout.offload_parameters:
         fetched = (work.trained + work.frozen) * value / ranks
     updated = 2 * work.trained * value / ranks * layout.offload_optimizer
+    if layout.streamed_blocks and not work.frozen:  # the state comes for the backward pass, and all goes back
+        updated = fetched * (1 + 2 * state_bytes(settings, layout) / value)
     return 2 * settings.gradient_accumulation_steps * fetched + updated
 
 

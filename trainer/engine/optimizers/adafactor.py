@@ -17,6 +17,7 @@ from torch import Tensor
 from ...job import Job
 from ..packs import Partition, Span
 from ..state import Shard
+from ..streaming import Block
 from ..world import World
 from .flat import FlatOptimizer, Update, store
 
@@ -47,14 +48,14 @@ class Adafactor(FlatOptimizer):
         super().__init__(job, groups, world.device)
         self._sharded = job.layout.zero_stage > 0 and world.size > 1
         self._is_leader = world.is_leader
+        self._update = self._fused(_update)
 
     def allocate(self, masters: list[Partition]) -> None:
-        super().allocate(masters)
         self._matrices = {master: [_Matrix(span) for span in master.spans] for master in masters}
-        self._factors = {
-            master: master.weights.new_zeros(sum(m.height + m.width for m in matrices), dtype=torch.float32)
-            for master, matrices in self._matrices.items()
-        }
+        super().allocate(masters)
+
+    def _new_state(self, master: Partition) -> Block:
+        return (self._zeros(master, (sum(m.height + m.width for m in self._matrices[master]),), torch.float32),)
 
     def _each(self, master: Partition, factors: Tensor) -> Iterator[tuple[_Matrix, Tensor, Tensor]]:
         """Each matrix with its row and its column factor."""
@@ -62,16 +63,26 @@ class Adafactor(FlatOptimizer):
         parts = factors.split_with_sizes([size for matrix in matrices for size in (matrix.height, matrix.width)])
         return zip(matrices, parts[::2], parts[1::2], strict=True)
 
-    def _apply(self, master: Partition, gradient: Tensor, update: Update) -> None:
+    def _apply(self, master: Partition, block: Block, gradient: Tensor, update: Update) -> None:
+        weights, factors = block
+        if self._sharded:
+            self._apply_to_shards(master, factors, gradient, update)
+            return
+        matrices = self._matrices[master]
+        for matrix, own in zip(matrices, factors.split([m.height + m.width for m in matrices]), strict=True):
+            # Detached, they are no views to the compiler, which would otherwise mind what they are views of.
+            self._update(matrix.held(weights).detach(), matrix.held(gradient).detach(), own.detach(), update)
+
+    def _apply_to_shards(self, master: Partition, factors: Tensor, gradient: Tensor, update: Update) -> None:
+        """The steps of `_update`, each for all matrices at once, with the ranks' sums added up in between."""
         gradient.masked_fill_(~update.applied, 0)
-        factors = self._factors[master]
         squares = torch.zeros_like(factors)
         for matrix, by_row, by_column in self._each(master, squares):
             if matrix.span.length:
                 held = matrix.held(gradient)
                 by_row[matrix.rows] = _norm(held, dim=1).square() / matrix.width
                 by_column += _norm(held, dim=0).square() / matrix.height
-        squares = self._total(squares) * torch.where(update.applied, update.gradient_scale, 0) ** 2
+        squares = _total(squares) * torch.where(update.applied, update.gradient_scale, 0) ** 2
         factors.lerp_(squares + EPSILON, update.mixing(update.count**DECAY_POWER))
 
         def direction(matrix: _Matrix, by_row: Tensor, by_column: Tensor) -> Tensor:
@@ -80,24 +91,35 @@ class Adafactor(FlatOptimizer):
             return matrix.flatten((matrix.held(gradient) * row_scale[:, None]).mul_(column_scale))
 
         # The directions are computed twice rather than kept: together they are twice the size of the gradient.
-        sizes = self._total(torch.stack([_norm(direction(*each)).square() for each in self._each(master, factors)]))
+        sizes = _total(torch.stack([_norm(direction(*each)).square() for each in self._each(master, factors)]))
         for size, (matrix, *factor) in zip(sizes, self._each(master, factors), strict=True):
             if matrix.span.length:
                 rate = update.rate / (size / (matrix.height * matrix.width)).sqrt().clamp(min=1)
                 weights = matrix.span.of(master.weights.detach())
                 store(weights, direction(matrix, *factor).mul_(-rate).addcmul_(weights, update.retained))
 
-    def _total(self, partial_sums: Tensor) -> Tensor:
-        if self._sharded:
-            dist.all_reduce(partial_sums)
-        return partial_sums
-
     def shards(self) -> Iterator[Shard]:
-        for master, factors in self._factors.items():
+        for master, (factors,) in self.state.items():
             owned = self._is_leader if self._sharded else master.owned
             for matrix, by_row, by_column in self._each(master, factors):
                 yield Shard(matrix.span.name, "exp_avg_sq_row", (matrix.height,), 0, by_row, owned)
                 yield Shard(matrix.span.name, "exp_avg_sq_col", (matrix.width,), 0, by_column, owned)
+
+
+def _update(weights: Tensor, raw: Tensor, factors: Tensor, update: Update) -> None:
+    """Of a whole matrix. `factors` are its rows' and then its columns'."""
+    gradient = update.gradient(raw)
+    squares = torch.cat([gradient.square().mean(1), gradient.square().mean(0)])
+    factors.lerp_(squares + EPSILON, update.mixing(update.count**DECAY_POWER))
+    by_row, by_column = factors[: weights.shape[0], None], factors[weights.shape[0] :]
+    direction = torch.where(update.applied, gradient * (by_row / by_row.mean()).rsqrt() * by_column.rsqrt(), 0)
+    rate = update.rate / direction.square().mean(1).mean().sqrt().clamp(min=1)
+    store(weights, weights.float() * update.retained - rate * direction)
+
+
+def _total(partial_sums: Tensor) -> Tensor:
+    dist.all_reduce(partial_sums)
+    return partial_sums
 
 
 def _norm(values: Tensor, dim: int | None = None) -> Tensor:

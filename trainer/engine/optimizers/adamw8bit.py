@@ -6,7 +6,7 @@ by a thousandth in a step, and would otherwise never move at all.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ...job import Job
 from ...plan.memory import UPDATE_PIECES
-from ..kernels import can_compile
 from ..packs import ALIGNMENT, Partition, round_up
 from ..state import Shard
+from ..streaming import Block
 from .flat import DITHER, FlatOptimizer, Update, dither, store
 
 TINY = 1e-37
@@ -31,36 +31,33 @@ class Moments:
     exp_avg_scale: Tensor
     exp_avg_sq_scale: Tensor
 
-    def __getitem__(self, blocks: slice) -> "Moments":
-        return Moments(*(getattr(self, field.name)[blocks] for field in fields(self)))
-
 
 class AdamW8bit(FlatOptimizer):
     def __init__(self, job: Job, groups: list[dict[str, Any]], device: torch.device) -> None:
         super().__init__(job, groups, device)
-        fused = device.type == "cuda" and job.settings.compile != "off" and can_compile(device)
-        # Left to itself, the compiler would draw a row's and a column's random number anew for every element.
-        self._update = torch.compile(_update, dynamic=True, options={"fallback_random": True}) if fused else _update
+        self._update = self._fused(_update)
 
     def allocate(self, masters: list[Partition]) -> None:
         super().allocate(masters)
         self._blocks_at_once = max(2**14, _blocks(sum(master.weights.numel() for master in masters)) // UPDATE_PIECES)
-        self._moments = {}
-        for master in masters:
-            zeros, blocks = master.weights.new_zeros, master.weights.numel() // ALIGNMENT
-            codes = (zeros(blocks, ALIGNMENT, dtype=dtype) for dtype in (torch.int8, torch.uint8))
-            scales = (zeros(blocks, 1, dtype=torch.float32) for _ in range(2))
-            self._moments[master] = Moments(*codes, *scales)
 
-    def _apply(self, master: Partition, gradient: Tensor, update: Update) -> None:
+    def _new_state(self, master: Partition) -> Block:
+        blocks = master.weights.numel() // ALIGNMENT
+        codes = (self._zeros(master, (blocks, ALIGNMENT), dtype) for dtype in (torch.int8, torch.uint8))
+        scales = (self._zeros(master, (blocks, 1), torch.float32) for _ in range(2))
+        return *codes, *scales
+
+    def _apply(self, master: Partition, block: Block, gradient: Tensor, update: Update) -> None:
         betas, epsilon = (self.settings.adam_beta1, self.settings.adam_beta2), self.settings.adam_epsilon
-        weights, gradient = master.weights.detach().view(-1, ALIGNMENT), gradient.view(-1, ALIGNMENT)
+        weights, gradient = block[0].view(-1, ALIGNMENT), gradient.view(-1, ALIGNMENT)
         for start in range(0, len(weights), self._blocks_at_once):
             blocks = slice(start, start + self._blocks_at_once)
-            self._update(weights[blocks], gradient[blocks], self._moments[master][blocks], update, betas, epsilon)
+            moments = Moments(*(each[blocks] for each in block[1:]))
+            self._update(weights[blocks], gradient[blocks], moments, update, betas, epsilon)
 
     def shards(self) -> Iterator[Shard]:
-        for master, moments in self._moments.items():
+        for master, state in self.state.items():
+            moments = Moments(*state)
             for slot in ("exp_avg_code", "exp_avg_sq_code"):
                 yield from master.shards(slot, getattr(moments, slot).view(-1))
             for span in (span for span in master.spans if span.length):

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ...job import Job
+from ..kernels import can_compile
 from ..packs import Partition
 from ..state import Scalars
+from ..streaming import Block, pinned_zeros
 from .base import Optimizer
 
 DITHER = 1 << 16
@@ -48,14 +50,15 @@ class _Optimizer(torch.optim.Optimizer):
 
 class FlatOptimizer(Optimizer):
     def __init__(self, job: Job, groups: list[dict[str, Any]], device: torch.device) -> None:
-        self.settings = job.settings
+        self.settings, self._device = job.settings, device
         one, zero = torch.ones((), device=device), torch.zeros((), device=device)
         self.torch_optimizer = _Optimizer(groups, lambda: self.step(one, zero))  # DeepSpeed clips and skips by itself
 
     def allocate(self, masters: list[Partition]) -> None:
         self.masters = masters
         self._by_tensor = {master.weights: master for master in masters}
-        self._counts = {master: master.weights.new_zeros((), dtype=torch.float32) for master in masters}
+        self._counts = {master: torch.zeros((), device=self._device) for master in masters}
+        self.state = {master: self._new_state(master) for master in masters}
 
     @torch.no_grad()
     def step(self, divisor: Tensor, overflow: Tensor) -> None:
@@ -66,7 +69,20 @@ class FlatOptimizer(Optimizer):
             for weights in group["params"]:
                 master = self._by_tensor[weights]
                 count = self._counts[master].add_(applied).clamp(min=1)
-                self._apply(master, weights.grad, Update(applied, scale, count, rate, retained))
+                block = (weights.detach(), *self.state[master])
+                self._apply(master, block, weights.grad, Update(applied, scale, count, rate, retained))
+
+    @torch.no_grad()
+    def step_one(self, master: Partition, block: Block, gradient: Tensor, divisor: Tensor, applied: Tensor) -> None:
+        """Update `block`, the weights and the state of `master` or a copy of them. `count_step` ends a step."""
+        (group,) = self.torch_optimizer.param_groups
+        rate = applied * float(group["lr"])
+        update = Update(applied, 1 / divisor, self._counts[master] + 1, rate, 1 - rate * group["weight_decay"])
+        self._apply(master, block, gradient, update)
+
+    def count_step(self, applied: Tensor) -> None:
+        for count in self._counts.values():
+            count.add_(applied)
 
     def scalars(self) -> Scalars:
         return {"updates": int(self._counts[self.masters[0]])}
@@ -75,8 +91,26 @@ class FlatOptimizer(Optimizer):
         for count in self._counts.values():
             count.fill_(scalars.get("updates", 0))
 
+    def _zeros(self, master: Partition, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Where its weights lie."""
+        is_streamed = master.weights.device != self._device
+        return pinned_zeros(shape, dtype, self._device) if is_streamed else master.weights.new_zeros(shape, dtype=dtype)
+
+    def _fused(self, update: Callable[..., None]) -> Callable[..., None]:
+        if self._device.type != "cuda" or self.settings.compile == "off" or not can_compile(self._device):
+            return update
+        return compiled(update)
+
     @abstractmethod
-    def _apply(self, master: Partition, gradient: Tensor, update: Update) -> None: ...
+    def _new_state(self, master: Partition) -> Block: ...
+
+    @abstractmethod
+    def _apply(self, master: Partition, block: Block, gradient: Tensor, update: Update) -> None: ...
+
+
+def compiled(update: Callable[..., None]) -> Callable[..., None]:
+    """Left to itself, the compiler would draw a row's and a column's random number anew for every element."""
+    return torch.compile(update, dynamic=True, options={"fallback_random": True})
 
 
 def store(weights: Tensor, values: Tensor) -> None:
