@@ -38,6 +38,10 @@ class Layout(BaseModel):
     fp8_matmul: bool = False
     """Multiply by the denoiser's frozen weights in 8 bits."""
 
+    @property
+    def streams(self) -> bool:
+        return self.offload_parameters and self.zero_stage == 0
+
     @computed_field
     def fp8_frozen(self) -> bool:
         return self.frozen_codec == "fp8"
