@@ -83,6 +83,7 @@ def _readable(job: Job, plan: dict[str, Any]) -> str:
             f"if each node writes {summary.STORING_RATE / GIB} GiB/s\n"
             f"network:    {memory['sent_per_step_gib']:.2f} GiB sent by each rank in a step, "
             f"{memory['between_nodes_gib']:.2f} GiB from node to node\n"
+            f"PCIe:       {memory['pcie_per_step_gib']:.1f} GiB for offloading in a step\n"
             f"time:       {breakdown(plan['seconds']) + ON_WHAT if plan['seconds'] else 'depends on the host'}"
         ),
     }

@@ -132,7 +132,7 @@ def _announce_offloading(layout: Layout, work: Workload, settings: Settings, har
     asked = settings.offload_optimizer_device == "cpu", settings.offload_param_device == "cpu"
     host = Footprint.of(work, settings, layout, hardware.ranks).host
     instead = "" if work.frozen else " A LoRA (--rank 16) needs far less."
-    if (layout.offload_optimizer, layout.offload_parameters) != asked:
+    if (layout.offload_optimizer, layout.offload_parameters) != asked and not layout.streams:
         slowly = "To fit the GPU, each rank offloads to %.0f GiB of host memory, and steps are several times slower.%s"
         log.warning(slowly, host / GIB, instead)
     if host > hardware.installed_memory:

@@ -2,7 +2,7 @@
 
 from ..job import Job
 from .memory import GIB, Footprint
-from .traffic import Traffic
+from .traffic import Traffic, over_pcie
 from .workload import Workload
 
 STORING_RATE = 0.5 * GIB
@@ -15,6 +15,7 @@ def memory(job: Job) -> dict[str, float]:
     footprint = Footprint.of(work, job.settings, job.layout, job.world_size)
     traffic = Traffic.of(work, job.settings, job.layout, job.world_size)
     sizes = vars(footprint) | {"sent_per_step": traffic.total, "between_nodes": traffic.among_all * (job.nodes > 1)}
+    sizes["pcie_per_step"] = over_pcie(work, job.settings, job.layout, job.world_size)
     return {
         "trained_parameters": work.trained,
         **{f"{name}_gib": round(size / GIB, 3) for name, size in sizes.items()},
@@ -28,7 +29,8 @@ def headline(job: Job) -> str:
     options = {
         f"ZeRO-{layout.zero_stage}": layout.zero_stage,
         "optimizer offloaded": layout.offload_optimizer,
-        "weights offloaded": layout.offload_parameters,
+        "weights offloaded": layout.offload_parameters and not layout.streams,
+        f"{layout.streamed_blocks} blocks streamed": layout.streamed_blocks,
         f"{layout.recompute:.0%} of blocks recomputed": layout.recompute,
         "a copy of the weights in each node": layout.node_ranks,
         "compiled": layout.compile,

@@ -55,7 +55,7 @@ class Runtime:
         model, layout = job.model, job.layout
         files = [version_of(model, name) for name in (model.denoiser, *job.trained_text_encoders)]
         precision = job.settings.mixed_precision, layout.frozen_codec, layout.fp8_matmul
-        base = (*files, *precision, job.settings.method, layout.zero_stage == 3)
+        base = (*files, *precision, job.settings.method, layout.zero_stage == 3, layout.streamed_blocks)
         self._keeps = self._serves_many and not layout.zero_stage and has_room_to_keep(job, self._gpu_bytes())
         recipe = (base, engine_recipe(job)) if self._keeps else None
         if base != self._base or not self._keeps:

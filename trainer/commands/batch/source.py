@@ -13,6 +13,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 LOADED = (
     *("pretrained_model_name_or_path", "revision", "variant", "base_pipeline", "pretrained_vae_model_name_or_path"),
     *("mixed_precision", "fp8_base", "fp8_matmul", "method", "train_text_encoder", "zero_stage", "gpu_memory"),
+    *("base_precision", "offload_param_device", "host_memory"),
 )
 """What decides the frozen weights that a worker holds."""
 COMPILED = ("resolution", "smaller_resolutions", "train_batch_size", "rank")
