@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import diffusers
 import pytest
@@ -104,6 +105,40 @@ def taught_to_swap_red_and_blue(base, settings, folder):
         timestep_shift=3,  # only under much noise does a flat colour need its reference
     )
     return Stock.load(train(**job), max_sequence_length=8)
+
+
+def teach_the_vae_colours(stock):
+    """A random one's latents hardly differ from one flat colour to the next."""
+    vae = stock.pipeline.vae
+    optimizer = torch.optim.Adam(vae.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 500)
+    for step in range(500):
+        colours, side = torch.rand(8, 3, 1, 1) * 2 - 1, 32 if step % 5 == 0 else 8
+        mean, std = stock.family.encode_pixels(vae, colours.repeat(1, 1, side, side))
+        ((mean - 2 * colours[:, [0, 1, 2, 1]]).square().mean() + std.mean()).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("kind", EDITORS)
+def test_the_stock_pipeline_swaps_colours_that_it_never_saw(miniature, settings, tmp_path, kind):
+    """Judged by the latent that it decodes, since a random decoder's pixels would say little."""
+    base = Stock.load(miniature(kind))
+    torch.manual_seed(0)
+    teach_the_vae_colours(base)
+    base.pipeline.transformer = type(base.denoiser).from_config(base.denoiser.config, num_attention_heads=4)
+    base.pipeline.save_pretrained(tmp_path / "base")
+    stock = taught_to_swap_red_and_blue(tmp_path / "base", settings, tmp_path)
+    pipeline, colours = stock.pipeline, UNSEEN + [colour[::-1] for colour in UNSEEN]
+    latents = stock.posterior(pipeline.image_processor.preprocess(list(map(flat, colours)))).mean
+    pipeline.image_processor.check_image_input = lambda picture: picture  # FLUX.2's refuses one so small
+    for index, colour in enumerate(UNSEEN):
+        with mock.patch.object(pipeline.vae, "decode", wraps=pipeline.vae.decode) as decode:
+            stock.run(8, 8, prompt="swap", image=flat(colour), **stock.family.spec.guidance_arguments(1.0))
+        distances = (decode.call_args.args[0] - latents).square().flatten(1).mean(1)
+        assert distances.argmin() == len(UNSEEN) + index, distances
+        assert distances.min() < 0.25 * distances[index], distances
 
 
 @pytest.mark.families
