@@ -74,6 +74,16 @@ def test_plan_checks_every_run_and_writes_nothing(runs_file, tmp_path, capsys):
     assert cli.main(["status", runs_file({})]) == 0 and "1 waiting" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "varied", [{"base_precision": ["int8", "nf4"]}, {"rank": [2, 4]}, {"lora_alpha": [1, 2]}], ids=str
+)
+def test_a_sweep_reloads_or_rebuilds_once_for_each_value(runs_file, varied):
+    ((name, values),) = varied.items()
+    file = runs_file(output_dir=f"out-{{seed}}-{{{name}}}", sweep={"seed": [1, 2, 3]} | varied)
+    order = [(getattr(run.settings, name), run.settings.seed) for run in Source(file, {}).read()]
+    assert order == [(value, seed) for value in values for seed in (1, 2, 3)]
+
+
 @pytest.mark.parametrize(("listed", "third"), [(None, "2"), ("4, 6, GPU-ab", "GPU-ab")])
 def test_each_worker_sees_one_gpu(monkeypatch, listed, third):
     monkeypatch.setattr(warm, "visible_gpus", lambda: [object()] * 3)

@@ -8,12 +8,13 @@ from ...base.storage.many import open_one_of_many
 from ...base.storage.scratch import cache_folder
 from ...config.choices import Choices
 from ...parsing.runs import Run, read_runs
+from ...plan.reuse import OUTSIDE_THE_ENGINE
 
 SUFFIXES = (".yaml", ".yml", ".json")
 LOADED = (
     *("pretrained_model_name_or_path", "revision", "variant", "base_pipeline", "pretrained_vae_model_name_or_path"),
     *("mixed_precision", "fp8_base", "fp8_matmul", "method", "train_text_encoder", "zero_stage", "gpu_memory"),
-    *("base_precision", "offload_param_device", "host_memory"),
+    *("base_precision", "offload_param_device", "host_memory", "assistant_lora_name_or_path"),
 )
 """What decides the frozen weights that a worker holds."""
 COMPILED = ("resolution", "smaller_resolutions", "train_batch_size", "rank")
@@ -84,11 +85,12 @@ def _without_clashes(runs: list[Run]) -> list[Run]:
 
 
 def _in_order(runs: list[Run]) -> list[Run]:
-    """As written, except that a run moves up to the first with its base, and among those, with its shapes."""
+    """As written, except that a run moves up to the first with its base, then its shapes, then its engine."""
     first: dict[tuple[object, ...], int] = {}
 
     def place(run: Run) -> list[int]:
-        keys = (tuple(getattr(run.settings, name, None) for name in names) for names in (LOADED, LOADED + COMPILED))
-        return [first.setdefault(key, len(first)) for key in keys]
+        base, shapes = (tuple(getattr(run.settings, name, None) for name in names) for names in (LOADED, COMPILED))
+        engine = run.settings and run.settings.model_dump_json(exclude=OUTSIDE_THE_ENGINE)
+        return [first.setdefault(key, len(first)) for key in ((base,), (base, shapes), (base, shapes, engine))]
 
     return sorted(runs, key=place)
