@@ -90,4 +90,4 @@ def test_the_table_is_of_these_settings_or_is_refused(evaluate, workers, scoring
 def test_what_would_spoil_the_table_is_refused_before_training(evaluate, tmp_path, changes, message):
     with pytest.raises(BadInput, match=message):
         evaluate(**changes)
-    assert not (tmp_path / "results/runs").exists() and not (tmp_path / "results/asked.json").exists()
+    assert not (tmp_path / "results/runs").exists() and not (tmp_path / "results/.dreamfleet/asked.json").exists()

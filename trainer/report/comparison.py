@@ -30,7 +30,7 @@ SCORES = ("subject_fidelity", "prompt_fidelity", "variety", "fixed_noise_loss", 
 UNTELLING = {"output_dir", "work_dir", "hub_model_id", *ClusterSettings.model_fields}
 
 
-class Row(NamedTuple):
+class ComparedRun(NamedTuple):
     standing: Standing
     settings: dict[str, Any]
     scores: dict[str, float]
@@ -57,9 +57,9 @@ def write_comparison(file: Path, name: str, runs: Sequence[Standing]) -> None:
     replace_file(file, page.encode(errors="replace"))
 
 
-def _row(run: Standing) -> Row:
+def _row(run: Standing) -> ComparedRun:
     if run["max_train_steps"] is None:  # there is no record
-        return Row(run, {}, {}, {})
+        return ComparedRun(run, {}, {}, {})
     store = open_one_of_many(run["output_dir"])
     record, pictures = read_record(store), defaultdict(list)
     previewed = _previewed(store, run)
@@ -68,7 +68,7 @@ def _row(run: Standing) -> Row:
         for key in filter(is_contained, files[:MOST_SEEDS]):
             with suppress(OSError), Image.open(BytesIO(store.read(key))) as image:  # it may have been removed
                 pictures[prompt].append(f"data:image/webp;base64,{b64encode(thumbnail(image)).decode()}")
-    return Row(run, record.settings if record else {}, scores | run["scores"], dict(pictures))
+    return ComparedRun(run, record.settings if record else {}, scores | run["scores"], dict(pictures))
 
 
 def _previewed(store: Store, run: Standing) -> dict[str, list[str]]:

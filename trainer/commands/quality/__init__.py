@@ -21,6 +21,7 @@ from ...state.ranking import read_ranking
 from .. import batch
 from .dataset import Case, read_cases
 
+RUNS, ASKED = ".dreamfleet/quality.json", ".dreamfleet/asked.json"
 COLUMNS = ("DINO", "CLIP-I", "CLIP-T")
 SCORERS = {"dino_model": "facebook/dino-vits16", "clip_model": "openai/clip-vit-base-patch32"}
 OF_THE_SUBJECT = {"instance_data_dir", "instance_prompt", "class_data_dir", "class_prompt", "export_prompt"}
@@ -65,7 +66,7 @@ def _write_runs(cases: list[Case], results: Path) -> Path:
         for case in cases
     ]
     document = {"with_prior_preservation": True, **dict.fromkeys(SCORERS, "none"), "runs": runs}
-    replace_file(file := results / "quality.json", json.dumps(document, indent=2, ensure_ascii=False).encode())
+    replace_file(file := results / RUNS, json.dumps(document, indent=2, ensure_ascii=False).encode())
     return file
 
 
@@ -99,11 +100,11 @@ def _require_the_same(results: Path, given: Settings, jobs: Mapping[str, Job]) -
     }
     for name, job in jobs.items():
         asked[f"photos or prompts for {name}"] = [photos_digest(job), *job.settings.export_prompt]
-    file = results / "asked.json"
+    file = results / ASKED
     stored = json.loads(file.read_bytes()) if file.exists() else {}
     if changed := [name for name in asked if stored.get(name, asked[name]) != asked[name]]:
         raise BadInput(
-            f"{results} was begun with other {' and '.join(changed)}, as {file.name} there records. Restore that, or "
+            f"{results} was begun with other {' and '.join(changed)}, as {ASKED} there records. Restore that, or "
             "choose another RESULTS."
         )
     replace_file(file, json.dumps({**stored, **asked}, indent=2).encode())
