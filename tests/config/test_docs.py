@@ -37,6 +37,7 @@ EXAMPLES = {
     "flux2-klein-lora": "flux2",
     "flux2-dev-lora": "flux2-dev",
     "qwen-image-lora": "qwen-image",
+    "qwen-image-2.1-lora": "qwen-2.1",
     "chroma-lora": "chroma",
     "krea2-lora": "krea2",
 }

@@ -12,10 +12,9 @@ from diffusers import DiffusionPipeline
 
 from trainer.config import Settings
 from trainer.families.model import Family, family_for
-from trainer.families.spec import tokenizer_of
 from trainer.models import open_model
 
-HEIGHT, WIDTH = 32, 48  # not square, so that a swap of the two shows
+HEIGHT, WIDTH = 32, 64  # not square, so that a swap of the two shows
 PROMPTS = ["a photo of sks dog!", "the same dog, " + "very " * 30 + "far away"]  # the second is cut off
 
 
@@ -75,7 +74,9 @@ class Stock:
         for prompt in prompts:
             rows.append({})
             for encoder in self.family.model.text_encoders:
-                tokens = self.family.tokenize(encoder, getattr(self.pipeline, tokenizer_of(encoder)), [prompt])
+                tokens = self.family.tokenize(
+                    encoder, getattr(self.pipeline, self.family.spec.tokenizer_of(encoder)), [prompt]
+                )
                 share = self.family.encode_text(encoder, getattr(self.pipeline, encoder), tokens)
                 assert not share.keys() & rows[-1].keys()
                 rows[-1] |= {key: value[0] for key, value in share.items()}
@@ -97,14 +98,19 @@ class Stock:
 
         step = mock.Mock(side_effect=lambda output, time, latents, **_: (latents,))
         ours = {"set_timesteps": at_our_time, "step": step, "scale_model_input": lambda latents, time: latents}
-        guidance = self.family.settings.guidance_scale if self.family.spec.takes_guidance else 0
+        spec = self.family.spec
+        arguments |= spec.guidance_arguments(self.family.settings.guidance_scale if spec.takes_guidance else 0)
+        if "use_kv_cache" in inspect.signature(pipeline.__call__).parameters:
+            arguments["use_kv_cache"] = False
         with mock.patch.dict(vars(scheduler), ours), mock.patch.dict(vars(pipeline), prepare_latents=with_our_latents):
-            self.run(prompt=list(prompts), guidance_scale=guidance, num_inference_steps=1, **arguments)
+            self.run(prompt=list(prompts), num_inference_steps=1, **arguments)
         return self.unpacked(step.call_args.args[0], noisy.shape)
 
     def posterior(self, pixels):
         """A VAE that was made for films takes a picture as one frame."""
         vae = self.pipeline.vae
+        if vae.config.get("in_channels") == 4:
+            pixels = torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1)  # opaque
         return vae.encode(pixels[:, :, None] if "temperal_downsample" in vae.config else pixels).latent_dist
 
     def packed(self, latents):

@@ -30,28 +30,42 @@ def without_padding(call):
     """Krea 2's pipeline pads in the middle of a prompt. That it makes no difference, the call's output shows."""
     if (mask := call.get("encoder_attention_mask")) is None:
         return call
-    return call | {"encoder_hidden_states": call["encoder_hidden_states"][mask], "encoder_attention_mask": mask.sum(1)}
+    (kept,), ids = mask.bool(), call["position_ids"]
+    return call | {
+        "encoder_hidden_states": call["encoder_hidden_states"][:, kept],
+        "encoder_attention_mask": None,
+        "position_ids": torch.cat([ids[: len(kept)][kept], ids[len(kept) :]]),
+    }
 
 
 @torch.no_grad()
 def assert_same_call(stock):
-    family = stock.family
+    """Each prompt as the pipeline runs it alone. Nor may its neighbour in a batch change the answer."""
+    family, scale = stock.family, stock.family.model.vae_scale
     sizes = {"original_size": (300, 400), "crops_coords_top_left": (5, 7)} if family.model.family == "sdxl" else {}
-    noisy = torch.randn(len(PROMPTS), 4, HEIGHT // 4, WIDTH // 4, generator=torch.Generator().manual_seed(2))
-    time = torch.tensor(0.625 if isinstance(family.objective, Flow) else 625.0)
-    with calls_to(stock.denoiser) as calls:
-        answer = stock.answer(PROMPTS, noisy, time, **sizes)
-        prediction = family.predict(stock.denoiser, noisy, time.expand(len(noisy)), stock.encode(PROMPTS), GEOMETRY)
-    theirs, ours = map(without_padding, calls)
+    noisy = torch.randn(len(PROMPTS), 4, HEIGHT // scale, WIDTH // scale, generator=torch.Generator().manual_seed(2))
+    time = torch.full([len(PROMPTS)], 0.625 if isinstance(family.objective, Flow) else 625.0)
+    answers = []
+    for prompt, latent in zip(PROMPTS, noisy.split(1), strict=True):
+        with calls_to(stock.denoiser) as calls:
+            answers.append(stock.answer([prompt], latent, time[0], **sizes))
+            family.predict(stock.denoiser, latent, time[:1], stock.encode([prompt]), GEOMETRY[:1])
+        theirs, ours = map(without_padding, calls)
 
-    assert ours.keys() == theirs.keys()
-    for name, expected in theirs.items():
-        if ours[name] is None:
-            assert expected is None or expected == {}, name
-        else:
-            expected = expected.expand(len(noisy)) if name == "timestep" else expected
-            assert_close(ours[name], expected, check_dtype=False, msg=lambda detail, name=name: f"{name}: {detail}")
-    assert_close(prediction, answer)
+        assert ours.keys() == theirs.keys()
+        for name, expected in theirs.items():
+            if ours[name] is None:
+                assert expected is None or expected == {}, name
+            else:
+                expected = expected.expand(1) if name == "timestep" else expected
+                assert_close(ours[name], expected, check_dtype=False, msg=lambda said, name=name: f"{name}: {said}")
+    assert_close(family.predict(prepared(stock), noisy, time, stock.encode(PROMPTS), GEOMETRY), torch.cat(answers))
+
+
+def prepared(stock):
+    """A copy of the denoiser, as training has it."""
+    stock.family.prepare(denoiser := copy.deepcopy(stock.denoiser))
+    return denoiser
 
 
 def test_the_denoiser_gets_the_same_inputs_as_in_the_pipeline(stock):
@@ -91,7 +105,7 @@ def test_cached_embeddings_make_the_picture_that_the_prompt_makes(stock):
 
 def test_predict_never_reads_a_value_on_the_host(stock):
     """On the meta device there are no values to read, and a host tensor does not mix with the others."""
-    denoiser = copy.deepcopy(stock.denoiser).to("meta")
+    denoiser = prepared(stock).to("meta")
     text = {name: tensor.to("meta") for name, tensor in stock.encode(PROMPTS).items()}
     noisy, time = torch.empty(2, 4, 8, 12, device="meta"), torch.empty(2, device="meta")
     with calls_to(denoiser) as calls:

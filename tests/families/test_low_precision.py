@@ -16,6 +16,7 @@ from tests.harness import metrics, train
         ("sd3", "bf16"),  # its table of positions is a buffer
         ("flux2", "bf16"),  # so are the statistics of its latents
         ("qwen-image", "bf16"),  # its table of positions is complex
+        ("qwen-2.1", "bf16"),  # its pictures have transparency
         ("chroma", "bf16"),  # its mask is added to the scores
         ("krea2", "bf16"),  # its norms compute in fp32
     ],

@@ -1,5 +1,6 @@
 """Shorthands for these tests, and the stock libraries as their oracle."""
 
+import inspect
 import json
 
 import diffusers
@@ -62,7 +63,7 @@ def assert_same(actual, expected):
 
 def picture(pipe):
     pipe.set_progress_bar_config(disable=True)
-    length = {"max_sequence_length": 16} if hasattr(pipe, "transformer") else {}
+    length = {"max_sequence_length": 16} if "max_sequence_length" in inspect.signature(pipe.__call__).parameters else {}
     generator = torch.Generator().manual_seed(0)
     options = spec_for(pipe).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "latent"}
     return pipe(prompt="sks", generator=generator, **options, **length).images

@@ -1,5 +1,6 @@
 """DreamBooth as a textbook would write it: stock models, peft, torch's optimizer, no packing and no sharding."""
 
+import inspect
 import threading
 
 import diffusers
@@ -87,7 +88,7 @@ def with_weights(job, trained):
 
 def draw(pipeline, prompt="a photo of sks toy", seed=0, **options):
     pipeline.set_progress_bar_config(disable=True)
-    if hasattr(pipeline, "transformer"):
+    if "max_sequence_length" in inspect.signature(pipeline.__call__).parameters:
         options["max_sequence_length"] = 64
     options = spec_for(pipeline).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "pt"} | options
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]

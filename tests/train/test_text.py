@@ -18,7 +18,6 @@ from tests.train.oracle import batches_of
 from trainer.engine import state
 from trainer.engine.world import World
 from trainer.families.model import family_for
-from trainer.families.spec import tokenizer_of
 from trainer.models.loading import load_component
 from trainer.models.weights import BaseWeights
 from trainer.train import text
@@ -75,13 +74,14 @@ def test_layer_by_layer_gives_the_stock_encoders_bits_with_one_layer_present(min
     def counted(weights, name, start, stop):
         reads[name] += 1
         held = [key for key, parameter in encoder.module.named_parameters() if not parameter.is_meta]
-        present.append(len({layer[0] for key in held if (layer := re.match(r".*?\.\d+\.", key))}))
+        present.append(len({layer[0] for key in held if (layer := re.match(r".*?(layers|blocks?)\.\d+\.", key))}))
         return read(weights, name, start, stop)
 
     monkeypatch.setattr(BaseWeights, "read", counted)
     for name in family.model.text_encoders:
         encoder = Encoder(family.model, name, torch.float32, CPU, family.used_part)
-        tokens = [family.tokenize(name, getattr(stock.pipeline, tokenizer_of(name)), [each]) for each in PROMPTS]
+        tokenizer = getattr(stock.pipeline, family.spec.tokenizer_of(name))
+        tokens = [family.tokenize(name, tokenizer, [each]) for each in PROMPTS]
         ours = encoder.layer_by_layer(partial(family.encode_text, name, encoder.module), tokens)
         expected = [family.encode_text(name, getattr(stock.pipeline, name), each) for each in tokens]
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)

@@ -17,6 +17,7 @@ NAMES = (
     "flux2_dev",
     "chroma",
     "krea2",
+    "qwen_image21",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
 

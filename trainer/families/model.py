@@ -33,7 +33,7 @@ class Family(ABC):
 
     @cached_property
     def objective(self) -> Objective:
-        pixels = (self.model.multiple // self.model.vae_scale) ** 2
+        pixels = (self.model.token_side // self.model.vae_scale) ** 2
         if self.spec.objective == "diffusion":
             return Diffusion(self.settings, self._scheduler)
         time_dtype = self.dtype if self.rounds_time else torch.float32
@@ -78,6 +78,9 @@ class Family(ABC):
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
         """Several prompts' tensors as those of one batch."""
         return {key: torch.stack([row[key] for row in rows]) for key in sorted(rows[0])}
+
+    def prepare(self, denoiser: nn.Module) -> None:  # noqa: B027
+        """Make the denoiser fit to be trained on any device, with the same answers and the same parameters."""
 
     def fuse(self, denoiser: nn.Module) -> None:  # noqa: B027
         """Put faster equivalents in the place of the denoiser's layers. They may need a GPU and Triton."""

@@ -33,6 +33,9 @@ class Configs(Protocol):
     @property
     def multiple(self) -> int: ...
 
+    @property
+    def token_side(self) -> int: ...
+
     def config(self, component: str) -> Config: ...
 
 
@@ -56,6 +59,8 @@ class Spec:
     """The side of the square of latent pixels that the pipeline packs into one token."""
     patch_size = 1
     """The same, where the denoiser does the packing and its config does not say so."""
+    side_in_tokens = 1
+    """What the number of tokens along a picture's side must divide by."""
     has_fixed_shapes = True
     """Whether steps can be CUDA graphs: all prompts' conditioning has one shape, and nothing comes from the host."""
     is_fused = False
@@ -75,7 +80,10 @@ class Spec:
 
     @property
     def tokenizers(self) -> tuple[str, ...]:
-        return tuple(map(tokenizer_of, self.text_encoders))
+        return tuple(map(self.tokenizer_of, self.text_encoders))
+
+    def tokenizer_of(self, encoder: str) -> str:
+        return encoder.replace("text_encoder", "tokenizer")
 
     @property
     def networks(self) -> tuple[str, ...]:
@@ -119,7 +127,7 @@ class Spec:
 
     def activations(self, model: Configs, pixels: int, text_tokens: int, *, frozen: bool) -> tuple[float, float]:
         """The values that one picture saves for the backward pass, and those among them that are blocks' inputs."""
-        inputs = (pixels / model.multiple**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))
+        inputs = (pixels / model.token_side**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))
         return SAVED_BY_BLOCK * inputs, inputs
 
     def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
@@ -158,10 +166,6 @@ class Spec:
     def takes_extra_channels(self, denoiser: Shapes) -> bool:
         """Whether a single file's denoiser is the family's inpainting or control model."""
         return False
-
-
-def tokenizer_of(encoder: str) -> str:
-    return encoder.replace("text_encoder", "tokenizer")
 
 
 def side(size: int | list[int]) -> int:

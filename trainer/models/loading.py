@@ -9,12 +9,12 @@ import inspect
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from ..base.errors import BadInput
 from . import Model
 from .layout import listed_components, variant_of
+from .processors import TextProcessor
 from .weights import BaseWeights
 
 
@@ -55,7 +55,7 @@ def load_component(
 ) -> Any:
     """A frozen network, a tokenizer or a scheduler, through its library's own loader."""
     if listed_components(model.index)[component][1].endswith("Processor"):
-        return _tokenizer_of_processor(model, component)
+        return TextProcessor(model, component)
     cls, folder = component_class(model, component), model.folder(component)
     if component not in model.spec.networks:
         return cls.from_pretrained(folder, local_files_only=True)
@@ -87,19 +87,6 @@ def load_pipeline(
 def _names_a_class(entry: Any) -> bool:
     """Whether an entry of a model_index.json is a component. The others are the pipeline's options."""
     return isinstance(entry, list) and all(isinstance(part, str | None) for part in entry)
-
-
-def _tokenizer_of_processor(model: Model, component: str) -> Any:
-    """Text needs no more of a processor, whose other half needs torchvision.
-
-    Its tokenizer.json is taken as it stands: Mistral's names Llama's class, which would split words in Llama's way.
-    """
-    config = model.config(component)
-    named = getattr(transformers, str(config.get("tokenizer_class")).removesuffix("Fast"), None)
-    side = config.get("padding_side", getattr(named, "padding_side", "right"))
-    return transformers.TokenizersBackend.from_pretrained(
-        model.folder(component), padding_side=side, local_files_only=True
-    )
 
 
 def _text_config(model: Model, component: str) -> Any:

@@ -84,7 +84,7 @@ class Model(BaseModel):
         return index | {"_class_name": self.pipeline_class} | {name: [None, None] for name in absent}
 
     def config_file(self, component: str) -> Path:
-        kind = component.partition("_")[0]
+        kind = "tokenizer" if component in self.spec.tokenizers else component.partition("_")[0]
         return self.folder(component) / (f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json")
 
     def config(self, component: str) -> dict[str, Any]:
@@ -139,6 +139,11 @@ class Model(BaseModel):
     @property
     def multiple(self) -> int:
         """What the sides of a picture must divide by."""
+        return self.token_side * self.spec.side_in_tokens
+
+    @property
+    def token_side(self) -> int:
+        """Pixels along the side of one token."""
         patch = self.config(self.denoiser).get("patch_size") or self.spec.patch_size
         return self.vae_scale * max(self.spec.packing, patch)  # a config may also state the pipeline's packing
 
@@ -146,7 +151,7 @@ class Model(BaseModel):
     def largest_side(self) -> int | None:
         """The longest side in pixels that a denoiser with a fixed table of positions can take."""
         positions = self.config(self.denoiser).get("pos_embed_max_size")
-        return positions * self.multiple if positions else None
+        return positions * self.token_side if positions else None
 
     def defaults(self, method: str) -> dict[str, Any]:
         """Settings that suit this model, for those that the user leaves open."""

@@ -21,6 +21,7 @@ class TrainingModel:
         self.family = family
         self.settings = job.settings
         self.denoiser = build_empty(job.model, job.model.denoiser)
+        family.prepare(self.denoiser)
         self.encoders = {name: build_empty(job.model, name) for name in job.trained_text_encoders}
         self.components: dict[str, nn.Module] = {job.model.denoiser: self.denoiser, **self.encoders}
         for name, network in self.components.items():

@@ -98,6 +98,7 @@ class Sampler:
         vae = load_component(model, "vae", self._networks.family.vae_dtype)
         vae.decode = partial(_decode, vae.decode, vae.dtype)
         parts: dict[str, Any] = dict.fromkeys((*model.text_encoders, *model.spec.tokenizers))  # their work is cached
+        parts.pop("processor", None)  # a pipeline may ask this one for its template as it is built
         parts |= {"vae": vae, model.denoiser: self._networks.denoiser}
         pipeline = load_pipeline(model, **parts)
         pipeline.set_progress_bar_config(disable=True)

@@ -11,7 +11,6 @@ from ..base.console import progress
 from ..base.memory import free_memory
 from ..base.storage.scratch import human_size
 from ..families.model import Family, Tensors
-from ..families.spec import tokenizer_of
 from ..job import Job
 from ..models.loading import load_component
 from .cache import IN_MEMORY, Cache, _serialise, require_finite
@@ -35,7 +34,7 @@ class Prompts:
         for name in model.text_encoders:
             trains = name in job.trained_text_encoders
             recipe = (model.family, name, family.dtype, job.settings.max_sequence_length, trains)
-            versions = (version_of(model, each) for each in (name, tokenizer_of(name)))
+            versions = (version_of(model, each) for each in (name, family.spec.tokenizer_of(name)))
             self._caches.append(cache := PromptCache(job.cache_dir / "text", *recipe, *versions))
             if missing := cache.missing(wanted, runtime):
                 _fill(cache, missing, job, name, family, runtime)
@@ -78,7 +77,7 @@ class PromptCache(Cache):
 
 def _fill(cache: PromptCache, prompts: dict[str, str], job: Job, name: str, family: Family, runtime: Runtime) -> None:
     world, label = runtime.world, f"Prompts ({name})"
-    tokenizer = load_component(job.model, tokenizer_of(name), family.dtype, world.device)
+    tokenizer = load_component(job.model, family.spec.tokenizer_of(name), family.dtype, world.device)
     if name in job.trained_text_encoders:
         cache.fill(label, prompts, partial(_tokens, family, name, tokenizer), runtime)
         return

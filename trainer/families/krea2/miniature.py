@@ -23,15 +23,18 @@ PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
+def qwen3_vl(layers: int, vocabulary: int) -> transformers.Qwen3VLConfig:
+    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=8, patch_size=2)
+    return transformers.Qwen3VLConfig(
+        text_config=dict(LANGUAGE_MODEL, num_hidden_layers=layers, vocab_size=vocabulary),
+        vision_config=dict(vision, num_position_embeddings=4, deepstack_visual_indexes=[0]),
+    )
+
+
 def miniature(kind: str) -> Any:
     """Raw reads the published layers, as the full-size model takes its model_index.json. Turbo names others."""
     layers = (1, 3, 4) if kind == "krea2-turbo" else tuple(range(2, 36, 3))
     tokenizer = template_tokenizer(OPENING + CLOSING, TOKENS)
-    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=8, patch_size=2)
-    config = transformers.Qwen3VLConfig(
-        text_config=dict(LANGUAGE_MODEL, num_hidden_layers=max(layers) + 2, vocab_size=len(tokenizer)),
-        vision_config=dict(vision, num_position_embeddings=4, deepstack_visual_indexes=[0]),
-    )
     pipeline = diffusers.Krea2Pipeline(
         transformer=diffusers.Krea2Transformer2DModel(
             in_channels=16,
@@ -52,7 +55,7 @@ def miniature(kind: str) -> Any:
         ),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
         vae=film_vae(),
-        text_encoder=transformers.Qwen3VLModel(config),
+        text_encoder=transformers.Qwen3VLModel(qwen3_vl(max(layers) + 2, len(tokenizer))),
         tokenizer=tokenizer,
         text_encoder_select_layers=layers,
         is_distilled=kind == "krea2-turbo",

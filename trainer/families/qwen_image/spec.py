@@ -25,7 +25,7 @@ class QwenLatentSpec(Spec):
 class QwenImageSpec(QwenLatentSpec):
     title = "Qwen-Image"
     pipeline_class = "QwenImagePipeline"
-    sibling_pipelines = ("QwenImageImg2ImgPipeline",)
+    sibling_pipelines: tuple[str, ...] = ("QwenImageImg2ImgPipeline",)
     denoiser_class = "QwenImageTransformer2DModel"
     defaults = {
         "max_train_steps": 500,
