@@ -17,6 +17,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or merely asking for a GPU 
 
 import functools
 import logging
+import shutil
 
 import pytest
 
@@ -58,6 +59,11 @@ def settings(miniature, photos, tmp_path):
     """The settings of a tiny job, for `harness.train(**settings("sd", rank=4))`. `name` names its output."""
 
     def settings(kind="flux", name="output", **changes):
+        from tests.families.kinds import spec_of
+
+        if spec_of(kind).needs_references and "reference_data_dir" not in changes:  # each photo is its own
+            before = shutil.copytree(changes.get("instance_data_dir", photos), tmp_path / "own", dirs_exist_ok=True)
+            changes["reference_data_dir"] = [str(before)]
         return {
             "pretrained_model_name_or_path": str(miniature(kind)),
             "instance_data_dir": str(photos),

@@ -101,6 +101,7 @@ def train(ranks=1, stop_at=None, before=None, **settings):
 
 
 def _work(job, stop_at, before):
+    import tests.families.kinds  # noqa: F401  # it shrinks the references of a pipeline that has no argument for that
     from trainer.engine.base import Engine
     from trainer.train.run import train
 

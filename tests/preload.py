@@ -19,6 +19,7 @@ if not os.environ.get("TESTS_USE_GPU"):  # there it may initialise CUDA, which c
 
     open_store("s3://preload")  # loads boto3's service model, and contacts nothing
 
+import tests.families.kinds  # noqa: E402, F401
 import trainer.cli  # noqa: E402
 import trainer.commands.launch  # noqa: E402
 import trainer.train.run  # noqa: E402, F401

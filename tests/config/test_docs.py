@@ -38,6 +38,7 @@ EXAMPLES = {
     "flux2-dev-lora": "flux2-dev",
     "qwen-image-lora": "qwen-image",
     "qwen-image-2.1-lora": "qwen-2.1",
+    "qwen-image-edit-lora": "qwen-edit",
     "chroma-lora": "chroma",
     "krea2-lora": "krea2",
 }

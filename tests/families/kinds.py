@@ -1,7 +1,15 @@
 """Every family's miniatures, so that a new family is tested unasked."""
 
+import random
+
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
+from PIL import Image
+
 from trainer.families import SPECS
 from trainer.families.miniature import modules
+
+# This pipeline takes no argument for the sizes to which it scales references, and its own would dwarf a miniature.
+pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE, pipeline_qwenimage_edit_plus.CONDITION_IMAGE_SIZE = 32 * 32, 64 * 64
 
 FAMILY_OF = {kind: name for name, module in modules().items() for kind in module.KINDS}
 KINDS = list(FAMILY_OF)
@@ -15,3 +23,12 @@ def spec_for(pipeline):
 
 def spec_of(kind):
     return SPECS[FAMILY_OF[kind]]
+
+
+def static(seed, size):
+    return Image.frombytes("RGB", size, random.Random(seed).randbytes(size[0] * size[1] * 3))
+
+
+def least_references(spec):
+    """What a pipeline must be given besides a prompt."""
+    return {"image": [static(7, (32, 32))]} if spec.needs_references else {}

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from diffusers import DiffusionPipeline
 
+from tests.families.kinds import least_references
 from trainer.config import Settings
 from trainer.families.model import Family, family_for
 from trainer.models import open_model
@@ -49,6 +50,9 @@ class Stock:
     family: Family
     pipeline: Any
 
+    def __post_init__(self):
+        self.references = least_references(self.family.spec).get("image", [])
+
     @classmethod
     def load(cls, folder, **chosen):
         family = family_of(folder, **chosen)
@@ -65,6 +69,7 @@ class Stock:
         if "max_sequence_length" in inspect.signature(self.pipeline.__call__).parameters:
             arguments["max_sequence_length"] = self.family.settings.max_sequence_length
         usual = self.family.spec.size_arguments(width, height) | {"num_inference_steps": 3, "output_type": "pt"}
+        usual |= {"image": self.references} if self.references else {}
         return self.pipeline(generator=torch.Generator().manual_seed(0), **usual | arguments).images
 
     @torch.no_grad()
@@ -74,13 +79,19 @@ class Stock:
         for prompt in prompts:
             rows.append({})
             for encoder in self.family.model.text_encoders:
-                tokens = self.family.tokenize(
-                    encoder, getattr(self.pipeline, self.family.spec.tokenizer_of(encoder)), [prompt]
-                )
+                tokens = self.tokens(encoder, prompt)
                 share = self.family.encode_text(encoder, getattr(self.pipeline, encoder), tokens)
                 assert not share.keys() & rows[-1].keys()
                 rows[-1] |= {key: value[0] for key, value in share.items()}
-        return self.family.collate(rows)
+        text = self.family.collate(rows)
+        if self.references:
+            pixels = self.pipeline.image_processor.preprocess(list(map(self.family.fit_reference, self.references)))
+            text["references"] = torch.stack([self.family.encode_pixels(self.pipeline.vae, pixels)[0]] * len(prompts))
+        return text
+
+    def tokens(self, encoder, prompt):
+        tokenizer = getattr(self.pipeline, self.family.spec.tokenizer_of(encoder))
+        return self.family.tokenize_edit(encoder, tokenizer, prompt, self.references)
 
     def answer(self, prompts, noisy, time, **arguments):
         """What the pipeline, unguided, hands its scheduler when it stands at these latents and this level of noise."""

@@ -82,13 +82,14 @@ def test_latents_are_normalised_as_the_pipeline_undoes_it(stock, pixels):
         mean, std = stock.family.encode_pixels(vae, pixels)
         posterior = stock.posterior(pixels)
 
-    def finish_on_our_latents(pipeline, step, time, state):
-        return {"latents": stock.packed(mean + 2 * std)}
+    def decoded(latent):
+        with mock.patch.object(vae, "decode", wraps=vae.decode) as decode:
+            finish = {"callback_on_step_end": lambda *_: {"latents": stock.packed(latent)}}
+            stock.run(prompt=PROMPTS[0], num_inference_steps=1, **finish)
+        return decode.call_args.args[0]
 
-    with mock.patch.object(vae, "decode", wraps=vae.decode) as decode:
-        stock.run(prompt=PROMPTS, num_inference_steps=1, callback_on_step_end=finish_on_our_latents)
     spread = 0 if hasattr(vae, "bn") else 2 * posterior.std  # FLUX.2's pipelines take the mode
-    assert_close(decode.call_args.args[0], posterior.mean + spread)
+    assert_close(torch.cat(list(map(decoded, (mean + 2 * std).split(1)))), posterior.mean + spread)
 
 
 def test_cached_embeddings_make_the_picture_that_the_prompt_makes(stock):

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from tests.families.kinds import FIRST_KINDS, spec_of
+from tests.families.kinds import FIRST_KINDS, spec_of, static
 from tests.families.stock import PROMPTS, Stock, calls_to
 from tests.families.test_loss import latent_of, record_draws, with_certain_vae
 from tests.harness import master_weights, metrics, train
@@ -21,24 +21,18 @@ SIDE = 64  # the least that FLUX.2's pipelines take
 UNSEEN = [(230, 120, 20), (30, 60, 220), (200, 200, 40)]
 
 
-def static(seed, size):
-    return Image.frombytes("RGB", size, random.Random(seed).randbytes(size[0] * size[1] * 3))
-
-
 @pytest.mark.parametrize("kind", EDITORS)
 @torch.no_grad()
 def test_the_denoiser_gets_references_as_in_the_pipeline(miniature, kind):
     stock = Stock.load(miniature(kind))
-    family, pipeline = stock.family, stock.pipeline
-    pictures = [static(seed, (SIDE + 16, SIDE)) for seed in range(min(2, len(family.spec.reference_frames)))]
+    family = stock.family
+    stock.references = [static(seed, (SIDE + 16, SIDE)) for seed in range(min(2, len(family.spec.reference_frames)))]
     noisy = torch.randn(1, 4, SIDE // 4, (SIDE + 16) // 4, generator=torch.Generator().manual_seed(2))
-    references = family.encode_pixels(pipeline.vae, pipeline.image_processor.preprocess(pictures))[0]
     time = torch.tensor(0.625)
     with calls_to(stock.denoiser) as calls:
-        answer = stock.answer(PROMPTS[:1], noisy, time, image=pictures, height=SIDE, width=SIDE + 16)
-        text = stock.encode(PROMPTS[:1]) | {"references": references[None]}
-        prediction = family.predict(stock.denoiser, noisy, time[None], text, torch.zeros(1, 6))
-    for name in ("hidden_states", "img_ids"):
+        answer = stock.answer(PROMPTS[:1], noisy, time, height=SIDE, width=SIDE + 16)
+        prediction = family.predict(stock.denoiser, noisy, time[None], stock.encode(PROMPTS[:1]), torch.zeros(1, 6))
+    for name in ("hidden_states", "img_ids" if "img_ids" in calls[0] else "img_shapes"):
         assert_close(calls[1][name], calls[0][name], check_dtype=False)
     assert_close(prediction, answer)
 

@@ -97,7 +97,12 @@ def test_the_reported_loss_is_the_formula(miniature, settings, tmp_path, kind, m
     model = with_certain_vae(miniature(kind), tmp_path / "model")
     stock = Stock.load(model)
     is_unet = stock.family.model.denoiser == "unet"
-    latents = {role: latent_of(stock, draw_picture(tmp_path / role, seed)) for seed, role in enumerate(PROMPTS)}
+    pictures = {role: draw_picture(tmp_path / role, seed) for seed, role in enumerate(PROMPTS)}
+    prior = {"with_prior_preservation": True, "class_data_dir": str(tmp_path / "class"), "num_class_images": 1}
+    prior |= {"class_prompt": PROMPTS["class"], "prior_loss_weight": 0.3}
+    if stock.references:  # an edit has no class images
+        stock.references, prior = [pictures["instance"]], {}
+    latents = {role: latent_of(stock, pictures[role]) for role in (PROMPTS if prior else ["instance"])}
     job = settings(
         kind,
         pretrained_model_name_or_path=str(model),
@@ -107,11 +112,7 @@ def test_the_reported_loss_is_the_formula(miniature, settings, tmp_path, kind, m
         max_train_steps=2,
         instance_data_dir=str(tmp_path / "instance"),
         instance_prompt=PROMPTS["instance"],
-        with_prior_preservation=True,
-        class_data_dir=str(tmp_path / "class"),
-        class_prompt=PROMPTS["class"],
-        num_class_images=1,
-        prior_loss_weight=0.3,
+        **prior,
         aspect_ratio_buckets=f"{HEIGHT},{WIDTH}",
         center_crop=True,
         **{"snr_gamma": 0.5} if is_unet else {"weighting_scheme": "cosmap"},
@@ -121,9 +122,10 @@ def test_the_reported_loss_is_the_formula(miniature, settings, tmp_path, kind, m
     formula = min_snr_loss if is_unet else flow_loss
     assert len(rows) == 2
     for row, (noisy, time) in zip(rows, torch.load(tmp_path / "draws.pt"), strict=True):
-        instance, prior = (
-            formula(stock, PROMPTS[role], latents[role], noisy[[half]], time[[half]]).item()
-            for half, role in enumerate(PROMPTS)
-        )
-        reported = (row["instance_loss"], row["prior_loss"], row["loss"])
-        assert reported == pytest.approx((instance, prior, instance + 0.3 * prior), rel=1e-4)
+        losses = {
+            f"{role}_loss": formula(stock, PROMPTS[role], latent, noisy[[half]], time[[half]]).item()
+            for half, (role, latent) in enumerate(latents.items())
+        }
+        instance, of_class = losses["instance_loss"], losses.get("class_loss", 0)
+        reported = (row.get("instance_loss", row["loss"]), row.get("prior_loss", 0), row["loss"])
+        assert reported == pytest.approx((instance, of_class, instance + 0.3 * of_class), rel=1e-4)

@@ -17,6 +17,7 @@ from tests.harness import metrics, train
         ("flux2", "bf16"),  # so are the statistics of its latents
         ("qwen-image", "bf16"),  # its table of positions is complex
         ("qwen-2.1", "bf16"),  # its pictures have transparency
+        ("qwen-edit", "fp16"),  # its text encoder takes pixels, and its pipeline casts them for the VAE
         ("chroma", "bf16"),  # its mask is added to the scores
         ("krea2", "bf16"),  # its norms compute in fp32
     ],

@@ -8,7 +8,7 @@ import peft
 import torch
 from safetensors.torch import load_file
 
-from tests.families.kinds import spec_for
+from tests.families.kinds import least_references, spec_for
 from trainer.config import Settings
 from trainer.models import open_model
 from trainer.train import export
@@ -66,7 +66,7 @@ def picture(pipe):
     length = {"max_sequence_length": 16} if "max_sequence_length" in inspect.signature(pipe.__call__).parameters else {}
     generator = torch.Generator().manual_seed(0)
     options = spec_for(pipe).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "latent"}
-    return pipe(prompt="sks", generator=generator, **options, **length).images
+    return pipe(prompt="sks", generator=generator, **options, **length, **least_references(spec_for(pipe))).images
 
 
 def add_lora(pipe, layers, rank=4, alpha=16):

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from trainer.base.errors import BadInput
 from trainer.cluster.placement import Placement
 from trainer.config import Settings
 from trainer.engine.units import _divide
+from trainer.families import SPECS
 from trainer.families.model import family_for
 from trainer.job import Job, Layout
 from trainer.plan import summary
@@ -32,6 +34,8 @@ FLUX_WEIGHTS = 2 * 11_901_408_320
 @pytest.fixture
 def plan(full_size, photos, tmp_path):
     def plan(kind, gpu_memory, slots=(1,), **changes):
+        if SPECS[architectures.FAMILY[kind]].needs_references:
+            changes["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before", dirs_exist_ok=True))]
         settings = Settings(
             pretrained_model_name_or_path=full_size(kind),
             instance_data_dir=str(photos),

@@ -7,7 +7,7 @@ import diffusers
 import peft
 import torch
 
-from tests.families.kinds import spec_for
+from tests.families.kinds import least_references, spec_for
 from trainer.data import Dataset, prompts
 from trainer.engine.units import logical_name
 from trainer.engine.world import World
@@ -91,4 +91,5 @@ def draw(pipeline, prompt="a photo of sks toy", seed=0, **options):
     if "max_sequence_length" in inspect.signature(pipeline.__call__).parameters:
         options["max_sequence_length"] = 64
     options = spec_for(pipeline).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "pt"} | options
+    options = least_references(spec_for(pipeline)) | options
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]

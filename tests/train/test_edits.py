@@ -8,7 +8,9 @@ from diffusers import DiffusionPipeline
 from PIL import Image, ImageOps
 from torch.testing import assert_close
 
-from tests.harness import job_for, master_weights, train
+from tests.families.kinds import spec_of
+from tests.harness import job_for, master_weights, on_ranks, train
+from tests.train.oracle import batches_of
 from trainer import cli
 from trainer.base.errors import BadInput
 from trainer.base.seeds import derive_seed
@@ -59,6 +61,8 @@ def test_what_cannot_be_an_edit_is_refused(settings, pairs):
         ("flux_kontext", {"reference_data_dir": [pairs["instance_data_dir"]]}, "photos' own folder"),
         ("flux_kontext", {"validation_image": ["a.png", "b.png"]}, "one --validation_image for each"),
         ("flux_kontext", {"validation_image": ["lost.png"]}, "no picture at lost.png"),
+        ("qwen-edit", {"reference_data_dir": []}, "only edits pictures"),
+        ("qwen-edit", {"sample_batch_size": 2}, "one picture at a time"),
         ("flux_kontext", prior, "class images have no references"),
     ]:
         with pytest.raises((BadInput, ValueError), match=cause):
@@ -71,7 +75,7 @@ def test_the_planner_counts_a_reference_as_it_does_as_many_more_pixels(settings,
     assert Workload.of_job(edit).activations == Workload.of_job(wide).activations
 
 
-@pytest.mark.parametrize("kind", ["flux_kontext", "flux2-dev"])
+@pytest.mark.parametrize("kind", ["flux_kontext", "flux2-dev", "qwen-edit"])
 def test_an_edit_resumes_exactly_and_notices_a_changed_reference(settings, pairs, tmp_path, kind):
     job = settings(kind, rank=4, random_flip=True, **pairs)
     whole = master_weights(train(**job))
@@ -87,7 +91,7 @@ def test_an_edit_resumes_exactly_and_notices_a_changed_reference(settings, pairs
     assert any(not torch.equal(other[name], whole[name]) for name in whole)
 
 
-@pytest.mark.parametrize("kind", ["flux_kontext", "flux2"])
+@pytest.mark.parametrize("kind", ["flux_kontext", "flux2", "qwen-edit"])
 def test_previews_and_sample_are_the_stock_pipelines_edit(settings, pairs, tmp_path, kind):
     unseen = tmp_path / "unseen.png"
     Image.open(tmp_path / "after/a.png").crop((0, 0, 64, 64)).save(unseen)
@@ -101,8 +105,8 @@ def test_previews_and_sample_are_the_stock_pipelines_edit(settings, pairs, tmp_p
         prompt="invert",
         image=Image.open(unseen),
         generator=torch.Generator().manual_seed(derive_seed(0, "preview", 0)),
-        **{"height": 64, "width": 64, "num_inference_steps": 2, "guidance_scale": 1.0, "max_sequence_length": 16},
-        **({"max_area": 64 * 64, "_auto_resize": False} if kind == "flux_kontext" else {}),
+        **{"num_inference_steps": 2, "max_sequence_length": 16},
+        **spec_of(kind).size_arguments(64, 64) | spec_of(kind).guidance_arguments(1.0),
     ).images[0]
     command = ["sample", str(output), "--prompt", "invert", "--num_images", "1", "--dest", str(tmp_path / "drawn")]
     command += ["--work_dir", str(tmp_path)]
@@ -112,3 +116,21 @@ def test_previews_and_sample_are_the_stock_pipelines_edit(settings, pairs, tmp_p
     for file in (drawn, max(Path(output, "samples").rglob("*.png"))):
         assert np.abs(np.asarray(Image.open(file), int) - np.asarray(expected, int)).max() <= 1, file
     assert (output / "report.html").read_text().count('alt="Reference 1"') == 3 + 1
+
+
+def prompts_as_trained(job):
+    batches = batches_of(job)
+    return [batches.at(step)[0].tensors["text/states"] for step in range(job.settings.max_train_steps)]
+
+
+@pytest.mark.parametrize("kind", ["qwen-edit"])
+@torch.no_grad()
+def test_a_text_encoder_that_sees_references_sees_each_photos_own(settings, miniature, pairs, kind):
+    job = job_for(
+        **settings(kind, resolution=64, center_crop=True, random_flip=True, max_train_steps=9, seed=0, **pairs)
+    )
+    views = [example.view for (example,) in Dataset(job.subjects, job.settings, 8).batch(0, 9)]
+    assert len({(view.photo, view.flip) for view in views}) > 3
+    pipeline = DiffusionPipeline.from_pretrained(miniature(kind))
+    expected = [pipeline.encode_prompt(job.settings.instance_prompt, view.references())[0] for view in views]
+    assert_close(on_ranks(1, prompts_as_trained, job), [expected])

@@ -80,8 +80,7 @@ def test_layer_by_layer_gives_the_stock_encoders_bits_with_one_layer_present(min
     monkeypatch.setattr(BaseWeights, "read", counted)
     for name in family.model.text_encoders:
         encoder = Encoder(family.model, name, torch.float32, CPU, family.used_part)
-        tokenizer = getattr(stock.pipeline, family.spec.tokenizer_of(name))
-        tokens = [family.tokenize(name, tokenizer, [each]) for each in PROMPTS]
+        tokens = [stock.tokens(name, each) for each in PROMPTS]
         ours = encoder.layer_by_layer(partial(family.encode_text, name, encoder.module), tokens)
         expected = [family.encode_text(name, getattr(stock.pipeline, name), each) for each in tokens]
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)

@@ -18,6 +18,7 @@ NAMES = (
     "chroma",
     "krea2",
     "qwen_image21",
+    "qwen_edit",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
 

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from ..config import Settings
@@ -27,6 +28,8 @@ class Family(ABC):
     """Whether the denoiser turns the noise level into a timestep in its own precision, and not in fp32."""
     time_scale = 1000
     """What it multiplies the level by while it is still in that precision."""
+    sees_references = False
+    """Whether the text encoder is shown an edit's references."""
 
     def __init__(self, model: Configs, settings: Settings) -> None:
         self.model, self.settings, self.spec = model, settings, SPECS[model.family]
@@ -70,6 +73,14 @@ class Family(ABC):
         length = tokenizer.model_max_length if is_clip else self.settings.max_sequence_length
         tokens = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+
+    def tokenize_edit(self, encoder: str, tokenizer: Any, prompt: str, references: Sequence[Image]) -> Tensors:
+        """The same for one prompt, with the references if the encoder sees them."""
+        return self.tokenize(encoder, tokenizer, [prompt])
+
+    def fit_reference(self, picture: Image) -> Image:
+        """A reference at the size in which the stock pipeline gives it to the VAE."""
+        return picture
 
     def used_part(self, encoder: nn.Module) -> nn.Module:
         """As much of a frozen text encoder as `encode_text` needs. The weights of the rest are never read."""

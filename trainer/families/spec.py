@@ -69,6 +69,10 @@ class Spec:
     takes_guidance = False
     reference_frames: tuple[int, ...] = ()
     """For each reference picture that an edit may have, its coordinate on the rotary embedding's first axis."""
+    needs_references = False
+    """Whether the stock pipeline only edits."""
+    draws_batches = True
+    """Whether it takes several prompts in a call."""
     full_rate = 1e-5
     lora_rate = 1e-4
     defaults: Mapping[str, Any]
@@ -132,7 +136,7 @@ class Spec:
 
     def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
         """The arithmetic of a forward pass, for each of `activations`' values: a block's layers, and its attention."""
-        width, tokens = self.width_and_depth(model.config(self.denoiser)) / blocks, pixels / model.multiple**2
+        width, tokens = self.width_and_depth(model.config(self.denoiser)) / blocks, pixels / model.token_side**2
         return (24 * width + 4 * (tokens + text_tokens)) / SAVED_BY_BLOCK
 
     def width_and_depth(self, config: Config) -> float:

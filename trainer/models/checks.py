@@ -83,6 +83,8 @@ def check_model(model: Model) -> None:
 
 def require_references_fit(model: Model, count: int, flag: str) -> None:
     most = len(model.spec.reference_frames)
+    if not count and model.spec.needs_references:
+        raise BadInput(f"{model.source} ({model.spec.title}) only edits pictures. Give it a {flag}.")
     if count > most > 0:
         raise BadInput(f"{model.spec.title} takes at most {most} of {flag}, and there are {count}.")
     if count > most:

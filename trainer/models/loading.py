@@ -14,7 +14,7 @@ from torch import nn
 from ..base.errors import BadInput
 from . import Model
 from .layout import listed_components, variant_of
-from .processors import TextProcessor
+from .processors import Processor
 from .weights import BaseWeights
 
 
@@ -55,7 +55,7 @@ def load_component(
 ) -> Any:
     """A frozen network, a tokenizer or a scheduler, through its library's own loader."""
     if listed_components(model.index)[component][1].endswith("Processor"):
-        return TextProcessor(model, component)
+        return Processor(model, component)
     cls, folder = component_class(model, component), model.folder(component)
     if component not in model.spec.networks:
         return cls.from_pretrained(folder, local_files_only=True)

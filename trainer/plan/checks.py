@@ -35,6 +35,8 @@ def check_settings(settings: Settings, model: Model, hardware: Hardware) -> None
         raise BadInput("The --lora_ settings have no effect on a full fine-tune. Add --rank or --method lora.")
     if settings.train_text_encoder and not model.trainable_text_encoders:
         raise BadInput(f"{model.spec.title} has no CLIP text encoder to train. Leave out --train_text_encoder.")
+    if settings.sample_batch_size > 1 and not model.spec.draws_batches:
+        raise BadInput(f"{model.spec.title} draws one picture at a time. Leave out --sample_batch_size.")
     if settings.mixed_precision == "bf16" and not hardware.has_bf16:
         raise BadInput("bf16 needs an Ampere GPU or a later one. Use --mixed_precision fp16 on this one.")
     if settings.fp8_matmul and not (

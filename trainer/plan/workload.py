@@ -89,7 +89,7 @@ class Workload:
             encoder_layer=max((layers.pop("", 0) + max(layers.values()) for layers in encoders), default=0),
             vae=sizes["vae"],
             block_sizes={name: size for name, size in blocks.items() if name},
-            tokens=images * (pixels / model.multiple**2 + settings.max_sequence_length),
+            tokens=images * (pixels / model.token_side**2 + settings.max_sequence_length),
             activations=images * activations,
             block_inputs=images * inputs,
             pixels=max(pixels, settings.resolution**2),

@@ -98,7 +98,7 @@ class Batches:
     def _stack(self, seeded: Sequence[tuple[Example, int]]) -> Tensors:
         rows = [self._noised(example, seed) for example, seed in seeded]
         batch = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
-        batch |= self._prompts([example.prompt for example, _ in seeded])
+        batch |= self._prompts([example.prompt for example, _ in seeded], [example.view for example, _ in seeded])
         device = self._runtime.world.device
         if device.type == "cuda":  # only from pinned memory does a copy leave the host free to go on
             return {key: tensor.pin_memory().to(device, non_blocking=True) for key, tensor in batch.items()}
@@ -129,7 +129,7 @@ def _encode(family: Family, vae: Any, view: View) -> Tensors:
     problem = f"The VAE gives NaN or infinity for {view.photo.path}, in {vae.dtype}. Name a sound one with"
     latent = {"mean": mean[0], "std": std[0], "mask": mask}
     if references := view.references():  # pipelines take their mean, and draw nothing
-        latent["references"] = torch.cat([encode(reference)[0] for reference in references])
+        latent["references"] = torch.cat([encode(family.fit_reference(reference))[0] for reference in references])
     return require_finite(latent, f"{problem} --pretrained_vae_model_name_or_path, or try --mixed_precision no.")
 
 

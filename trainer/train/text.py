@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ import torch
 from ..base.console import progress
 from ..base.memory import free_memory
 from ..base.storage.scratch import human_size
+from ..data import View, photo_cache
 from ..families.model import Family, Tensors
 from ..job import Job
 from ..models.loading import load_component
 from .cache import IN_MEMORY, Cache, _serialise, require_finite
 from .encoders import Encoder
 from .runtime import Runtime, release_memory, version_of
+from .wording import Wording, of_edits
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +32,27 @@ MEMORY = 2**28
 class Prompts:
     def __init__(self, job: Job, family: Family, runtime: Runtime, prompts: Iterable[str]) -> None:
         """Encode all that the run will need, with one encoder at a time on the GPU and none afterwards. Collective."""
-        model, wanted = job.model, {prompt: prompt for prompt in prompts}
-        self._family, self._caches = family, []
+        model, sees = job.model, family.sees_references
+        wanted = {each.key: each for each in (of_edits(job) if sees else map(Wording, prompts))}
+        folder = (photo_cache(job.settings, job.cache_dir) if sees else job.cache_dir) / "text"
+        self._job, self._family, self._caches = job, family, []
         for name in model.text_encoders:
             trains = name in job.trained_text_encoders
             recipe = (model.family, name, family.dtype, job.settings.max_sequence_length, trains)
             versions = (version_of(model, each) for each in (name, family.spec.tokenizer_of(name)))
-            self._caches.append(cache := PromptCache(job.cache_dir / "text", *recipe, *versions))
+            self._caches.append(cache := PromptCache(folder, *recipe, *versions))
             if missing := cache.missing(wanted, runtime):
                 _fill(cache, missing, job, name, family, runtime)
                 release_memory()
             cache.bound(wanted)
 
-    def __call__(self, prompts: Sequence[str]) -> Tensors:
-        rows = [{key: value for cache in self._caches for key, value in cache.get(each).items()} for each in prompts]
+    def __call__(self, prompts: Sequence[str], views: Sequence[View] = ()) -> Tensors:
+        """As they are shown with these photos, or else in a preview."""
+        job, keys = self._job, prompts
+        if self._family.sees_references:
+            shown = [(view.photo.references, view.flip) for view in views] or repeat((job.preview_references, False))
+            keys = [Wording.of_edit(prompt, *each, job).key for prompt, each in zip(prompts, shown, strict=False)]
+        rows = [{name: value for cache in self._caches for name, value in cache.get(key).items()} for key in keys]
         return self._family.collate(rows)
 
 
@@ -75,7 +85,9 @@ class PromptCache(Cache):
         world.barrier()
 
 
-def _fill(cache: PromptCache, prompts: dict[str, str], job: Job, name: str, family: Family, runtime: Runtime) -> None:
+def _fill(
+    cache: PromptCache, prompts: dict[str, Wording], job: Job, name: str, family: Family, runtime: Runtime
+) -> None:
     world, label = runtime.world, f"Prompts ({name})"
     tokenizer = load_component(job.model, family.spec.tokenizer_of(name), family.dtype, world.device)
     if name in job.trained_text_encoders:
@@ -104,13 +116,13 @@ def room_on(device: torch.device) -> int:
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
 
 
-def _tokens(family: Family, name: str, tokenizer: Any, prompt: str) -> Tensors:
-    return {f"{name}/{key}": value[0] for key, value in family.tokenize(name, tokenizer, [prompt]).items()}
+def _tokens(family: Family, name: str, tokenizer: Any, text: Wording) -> Tensors:
+    return {f"{name}/{key}": value[0] for key, value in family.tokenize(name, tokenizer, [text.prompt]).items()}
 
 
-def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, device: torch.device, prompt: str) -> Tensors:
-    tokens = family.tokenize(name, tokenizer, [prompt])
+def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, device: torch.device, text: Wording) -> Tensors:
+    tokens = family.tokenize_edit(name, tokenizer, text.prompt, [view.pixels() for view in text.references])
     features = family.encode_text(name, encoder, {key: value.to(device) for key, value in tokens.items()})
     advice = "Check that its files are intact, and use --mixed_precision bf16 in place of fp16."
-    require_finite(features, f"The {name} gives NaN or infinity for the prompt {prompt!r}. {advice}")
+    require_finite(features, f"The {name} gives NaN or infinity for the prompt {text.prompt!r}. {advice}")
     return {f"text/{key}": value[0] for key, value in features.items()}

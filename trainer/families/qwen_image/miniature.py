@@ -37,15 +37,19 @@ def film_vae() -> Any:
 
 
 def miniature(kind: str) -> Any:
-    tokenizer = template_tokenizer(OPENING + CLOSING, TOKENS)
+    return randomised(untrained(template_tokenizer(OPENING + CLOSING, TOKENS)), kind)
+
+
+def untrained(tokenizer: Any, **token_ids: Any) -> Any:
     text = dict(LANGUAGE_MODEL, hidden_size=16, head_dim=8, num_hidden_layers=2, vocab_size=len(tokenizer))
     config = transformers.Qwen2_5_VLConfig(
         text_config=dict(
             text, bos_token_id=None, eos_token_id=None, rope_parameters=ROTARY | {"mrope_section": [2, 1, 1]}
         ),
-        vision_config=dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=16, patch_size=2),
+        vision_config=dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=16),
+        **token_ids,
     )
-    pipeline = diffusers.QwenImagePipeline(
+    return diffusers.QwenImagePipeline(
         transformer=diffusers.QwenImageTransformer2DModel(
             in_channels=16,
             out_channels=4,
@@ -62,4 +66,3 @@ def miniature(kind: str) -> Any:
         text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
         tokenizer=tokenizer,
     )
-    return randomised(pipeline, kind)

@@ -44,12 +44,14 @@ class QwenImage(QwenLatentFamily):
         return {"states": language.hidden_states(module, tokens)[-1][:, OPENING_TOKENS:]}
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
+        references = text.get("references")
+        pictures = (noisy,) if references is None else (noisy, *references.unbind(1))
         velocity = denoiser(
-            hidden_states=patches.pack(noisy),
+            hidden_states=patches.pack(noisy, references),
             timestep=time,
             encoder_hidden_states=text["states"],
             encoder_hidden_states_mask=text.get("states_mask"),
-            img_shapes=[[(1, noisy.shape[-2] // 2, noisy.shape[-1] // 2)]] * len(noisy),
+            img_shapes=[[(1, each.shape[-2] // 2, each.shape[-1] // 2) for each in pictures]] * len(noisy),
             return_dict=False,
         )[0]
         return patches.unpack(velocity, like=noisy)
