@@ -19,14 +19,18 @@ import psutil
 
 from .outside import machine
 
-# Importing the stack takes longer than most experiments, so they are forked from a process that has done it.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-_forked = multiprocessing.get_context("forkserver")
-_forked.set_forkserver_preload(["benchmarks.ours", "benchmarks.baselines", "benchmarks.architectures"])
+
+def _forking() -> Any:
+    """Importing the stack takes longer than most experiments, so they are forked from a process that has done it."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.ours", "benchmarks.baselines", "benchmarks.architectures"])
+    return context
 
 
 def import_ahead() -> None:
     """Let that process import while another experiment runs."""
+    _forking()
     multiprocessing.forkserver.ensure_running()
 
 
@@ -42,7 +46,7 @@ def measure(
     target: str, *arguments: Any, log: Path, limit: float, environment: dict[str, str], cold: bool = False
 ) -> dict[str, Any]:
     """`target` is "module.function". A `cold` experiment imports for itself, as a user's would."""
-    context: Any = multiprocessing.get_context("spawn") if cold else _forked
+    context: Any = multiprocessing.get_context("spawn") if cold else _forking()
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(target, arguments, environment, log, sender))
     began = time.perf_counter()

@@ -24,6 +24,8 @@ USABLE = 0.9
 
 def engine_recipe(job: Job) -> object:
     """All that an engine and its graphs are built for. A run with one shape has planned no room to record a second."""
+    if job.settings.assistant_lora_name_or_path:
+        return object()  # equal to no other: the file may have changed
     sizes = Dataset(job.subjects, job.settings, job.model.multiple).sizes
     return job.model, job.layout, job.settings.model_dump(exclude=OUTSIDE_THE_ENGINE), len(sizes) > 1 or sizes
 

@@ -129,7 +129,7 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
         ("beside --noise_offset", settings.noise_offset, "offset_noise"),
         (
             f"on {model.spec.title}, where CLIP reads 77 tokens",
-            "max_sequence_length" not in model.spec.defaults,
+            all(model.config(name)["model_type"].startswith("clip") for name in model.text_encoders),
             "max_sequence_length",
         ),
         ("without --with_prior_preservation", not classes, "prior_loss_weight num_class_images class_captions"),
