@@ -47,6 +47,8 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     settings = _with_defaults(settings, model, hardware)
     check_settings(settings, model, hardware)
     warn_of_unused_cluster_settings(settings, placement, hardware)
+    if settings.kernel_cache:
+        open_store(settings.kernel_cache)  # refuses what is no location, before a worker starts
     written = written_names(settings.model_dump(), model)
     require_inputs_apart(model_inputs(settings), open_store(settings.output_dir), written, "--output_dir")
 

@@ -31,6 +31,7 @@ from .batches import Batches
 from .checkpoints import Checkpoints
 from .class_images import with_class_images
 from .held_out import HeldOut
+from .kernel_cache import KernelCache
 from .loop import Loop
 from .lora import StartingWeights
 from .memory import gpu_budget
@@ -82,6 +83,8 @@ def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> No
     family = family_for(job.model, settings)
     drawn = [*preview_prompts(job), *settings.export_prompt, ""]
     log.info("%s", headline(job))
+    kernels = KernelCache(job, world)
+    kernels.load()
     with reassuring("Loading the model"):
         prompts = Prompts(job, family, runtime, [*data.prompts(job.subjects, settings), *drawn])
         runtime.check_stop()
@@ -106,7 +109,9 @@ def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> No
         on_twin = settings.preview_model_name_or_path
         painter = TwinSampler(job, runtime, networks, engine, prompts) if on_twin else sampler
         previews = Previews(job, world, painter, fixed_noise_loss, held_out, reporter, checkpoints)
-        Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position, stopwatch).run()
+        loop = Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position, stopwatch)
+        with kernels.storing(lambda: loop.position.step):
+            loop.run()
         exported = _export(job, world, engine, output)
         if settings.export_prompt:
             with stopwatch.aside("pictures"), engine.as_exported():

@@ -20,3 +20,6 @@ class OutputSettings(Group):
     """The checkpoint to continue from: latest, a name such as checkpoint-500, or the folder or s3:// URL of one."""
     upload_timeout: PositiveFloat = 600
     """Seconds to keep retrying a failing transfer once the job has to wait for it."""
+    kernel_cache: str | None = None
+    """A folder or s3:// URL that keeps compiled kernels for later jobs on other nodes. They are code, which those jobs
+    run: name only a place where everyone who can write is trusted."""
