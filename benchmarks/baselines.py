@@ -59,6 +59,19 @@ def compiled_script(path: Path, flags: list[str], steps: int) -> dict[str, Any]:
     return result | {"compiled_graphs": graphs}
 
 
+def sdxl_job(path: Path, flags: list[str], steps: int, side: int, denoising_steps: int) -> dict[str, Any]:
+    """The SDXL script to its end. It has no flags for its pictures, most of which would take 50 steps."""
+    call, pictures = diffusers.StableDiffusionXLPipeline.__call__, []
+
+    def counted(*arguments: Any, **options: Any) -> Any:
+        drawn = call(*arguments, **options | {"num_inference_steps": denoising_steps, "height": side, "width": side})
+        pictures.append(len(drawn.images))
+        return drawn
+
+    diffusers.StableDiffusionXLPipeline.__call__ = counted
+    return script(path, flags, steps, to_the_end=True) | {"pictures": sum(pictures)}
+
+
 def picture(model: Path, lora: Path) -> dict[str, Any]:
     """The stock pipeline's second picture under a LoRA. Like ours, it has its prompt encoded already."""
     device = "cuda" if torch.cuda.is_available() else "cpu"

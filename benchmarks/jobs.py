@@ -22,7 +22,7 @@ from trainer.report.journal import read_rows
 from trainer.state.output import METRICS
 
 from .cases import PROMPT
-from .measure import _gpu_memory, measure
+from .measure import gpu_memory, measure
 from .outside import record, timed_lines
 
 EXAMPLE = Path(__file__).parents[1] / "examples/flux-lora.yaml"
@@ -124,7 +124,7 @@ class Jobs:
         arguments = ["train", "--rank=16", "--dino_model=none", "--clip_model=none", f"--instance_prompt={PROMPT}"]
         arguments += [f"--pretrained_model_name_or_path={self.model}", f"--instance_data_dir={self.photos}"]
         arguments += [f"--output_dir={output}", *flags, *self.flags]
-        with _gpu_memory() as peak:
+        with gpu_memory() as peak:
             lines = list(timed_lines(arguments, pod, self.results.with_name(f"{name}.log")))
         return Timed(lines, [row["seconds"] for row in read_rows(output / METRICS)], peak())
 

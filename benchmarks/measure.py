@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def measure(
     began = time.perf_counter()
     process.start()
     sender.close()
-    with _gpu_memory() as peak_gpu:
+    with gpu_memory() as peak_gpu:
         family, host = psutil.Process(process.pid), 0
         while not receiver.poll(0.25) and time.perf_counter() - began < limit:
             with contextlib.suppress(psutil.Error):
@@ -94,7 +94,7 @@ def _child(target: str, arguments: tuple[Any, ...], environment: dict[str, str],
 
 
 @contextlib.contextmanager
-def _gpu_memory() -> Any:
+def gpu_memory() -> Iterator[Callable[[], float]]:
     """What the driver counts, so the CUDA context and the allocator's reserve are included."""
     readings = [0]
     peak: Callable[[], float] = lambda: max(readings) / 1024  # noqa: E731
