@@ -11,6 +11,8 @@ TERAFLOP = {
     ("sdxl", "lora"): 14.2,
     ("sd35", "lora"): 26.7,
     ("flux2-klein", "lora"): 76.2,
+    ("flux2-dev", "lora"): 595,
+    ("qwen-image", "lora"): 149,
 }
 """The denoiser's two passes over one picture, with nothing recomputed, as torch's FlopCounterMode counts them."""
 
@@ -85,8 +87,9 @@ OFFLOAD_SCRIPT = Baseline(
     },
     steps=10,
 )
-PICTURES = {"validation_prompt": (PROMPT,), "num_validation_images": 1, "num_inference_steps": 2, "num_class_images": 7}
-"""Previews, and more class images than are given, so that some are generated."""
+PREVIEWS = {"validation_prompt": (PROMPT,), "num_validation_images": 1, "num_inference_steps": 2}
+PICTURES = PREVIEWS | {"num_class_images": 7}
+"""More class images than are given, so that some are generated."""
 COMPILED = {"compile": "on"}  # as `auto` decides for a run of real length
 
 CASES = {
@@ -101,9 +104,16 @@ CASES = {
         FLUX_LORA | COMPILED | {"fp8_matmul": True},
         (Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT),),
     ),
+    "flux-lora-8gb": Case(
+        "flux",
+        FLUX_LORA | PREVIEWS | {"gpu_memory": 7.3, "host_memory": 20},  # too short to be compiled, unlike a real run
+        (KOHYA_8GB,),
+        whole=True,
+        steps=9,
+    ),
     "flux-lora-24gb": Case(
         "flux",
-        FLUX_LORA | COMPILED | PICTURES | {"gpu_memory": 22},
+        FLUX_LORA | COMPILED | PICTURES | {"gpu_memory": 22, "host_memory": 8},
         (Baseline("train_dreambooth_lora_flux.py", f"{FLUX_SCRIPT} --gradient_checkpointing", steps=6),),
         prior=True,
         whole=True,
@@ -116,6 +126,7 @@ CASES = {
         whole=True,
         steps=6,
     ),
+    "flux-full-24gb": Case("flux", PREVIEWS | {"gpu_memory": 22, "host_memory": 40}, whole=True, steps=9),
     "flux-full-zero3": Case(
         "flux",
         COMPILED | {"zero_stage": 3, "gpu_memory": 70},
@@ -155,5 +166,11 @@ CASES = {
         "flux2-klein",
         {"rank": 16} | COMPILED,
         (Baseline("train_dreambooth_lora_flux2_klein.py", f"{LORA_SCRIPT} --cache_latents"),),
+    ),
+    "qwen-lora-24gb": Case(
+        "qwen-image", {"rank": 16} | COMPILED | PREVIEWS | {"gpu_memory": 22, "host_memory": 28}, whole=True, steps=9
+    ),
+    "flux2-dev-lora-24gb": Case(
+        "flux2-dev", {"rank": 16} | COMPILED | PREVIEWS | {"gpu_memory": 22, "host_memory": 48}, whole=True, steps=9
     ),
 }

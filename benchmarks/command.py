@@ -19,23 +19,35 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
     output = Path(settings["output_dir"])
     config = output.with_suffix(".yaml")
     config.write_text(yaml.safe_dump(settings))
+    prediction = predicted(planned(settings, 1))
     if code := cli.main(["train", "--config", str(config)]):
         raise SystemExit(code)
     rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    return described(planned(settings, 1), rows)
+    return measured(rows) | prediction
 
 
 def planned(settings: dict[str, Any], ranks: int) -> Job:
     return prepare(Settings(**settings), Placement("benchmark", ("localhost",), (ranks,), 0, "127.0.0.1", 0))
 
 
-def described(job: Job, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def predicted(job: Job) -> dict[str, Any]:
+    """Made and logged before the job runs, so that it is on record whatever becomes of the job."""
+    memory = summary.memory(job)
+    prediction = {
+        "predicted_gpu_gib": memory["gpu_gib"],
+        "predicted_host_gib": memory["host_gib"],
+        "pcie_per_step_gib": memory["pcie_per_step_gib"],
+        "layout": job.layout.model_dump(exclude_defaults=True),
+    }
+    print(json.dumps(prediction), flush=True)
+    return prediction
+
+
+def measured(rows: list[dict[str, Any]]) -> dict[str, Any]:
     if not math.isfinite(float(rows[-1]["grad_norm"] or "nan")):
         raise RuntimeError("the last step was skipped")
     return {
         "step_seconds": [row["seconds"] for row in rows],
         "losses": [row["loss"] for row in rows[:14]],
         "allocated_gpu_gib": rows[-1].get("gpu_memory_gib"),
-        "predicted_gpu_gib": summary.memory(job)["gpu_gib"],
-        "layout": job.layout.model_dump(exclude_defaults=True),
     }

@@ -24,7 +24,7 @@ from trainer.train.runtime import Runtime
 from trainer.train.text import Prompts
 
 from . import architectures
-from .command import described, planned
+from .command import measured, planned, predicted
 from .one_of_many import pretend
 
 
@@ -81,6 +81,7 @@ def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]
     """`train`'s own planning, caches, engine and loop, without the checkpoint and the export at the end."""
     setup_logging(0)
     job, world = planned(settings, ranks), pretend(ranks)
+    prediction = predicted(job)
     own_part, runtime = job.model_copy(update={"world_size": 1}), Runtime(replace(world, size=1), 1, threading.Event())
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     with gpu_budget(job, world.device):
@@ -103,4 +104,4 @@ def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]
             print(
                 profiler.key_averages().table(sort_by="self_device_time_total", row_limit=60, max_name_column_width=90)
             )
-    return described(job, sink.rows)
+    return measured(sink.rows) | prediction
