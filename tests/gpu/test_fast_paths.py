@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.gpu.nodes import without_tf32
 from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.train.oracle import draw, stock_pipeline
+from tests.train.test_runtime import engines_built
 from trainer.base.seeds import derive_seed
 from trainer.engine import kernels
 from trainer.engine.base import Engine
@@ -92,6 +93,24 @@ def test_previews_are_the_pictures_of_the_stock_pipeline(settings, kind, compile
     guidance = resolved.model.spec.guidance_arguments(resolved.settings.validation_guidance_scale)
     expected = np.array(draw(pipeline, "sks", derive_seed(0, "preview", 1), output_type="pil", **guidance), int)
     assert abs(last - expected).max() <= 1 < abs(last - first).max()
+
+
+def in_a_batch(jobs):
+    without_tf32()
+    return engines_built(jobs)
+
+
+def test_a_batchs_second_run_replays_the_graphs_of_its_first_and_equals_its_own_run(settings):
+    previews = {"validation_prompt": ("sks",), "num_validation_images": 1, "dino_model": "none", "clip_model": "none"}
+    first = EXACT | previews | {"rank": 4}
+    second = first | {"instance_prompt": "a cat", "seed": 7}
+    jobs = [job_for(**settings(name=name, **each)) for name, each in {"first": first, "second": second}.items()]
+    assert on_ranks(1, in_a_batch, jobs) == [[jobs[0].settings.output_dir]]
+
+    outputs = Path(jobs[1].settings.output_dir), train(**settings(name="alone", **second), before=without_tf32)
+    torch.testing.assert_close(*map(master_weights, outputs), rtol=0, atol=5e-5)
+    ours, expected = (np.array(Image.open(each / "samples/step-000005/0-0.png"), int) for each in outputs)
+    assert abs(ours - expected).max() <= 1
 
 
 def sampled_and_stock(job, room):

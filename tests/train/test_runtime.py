@@ -2,15 +2,19 @@
 
 import gc
 import threading
+import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.harness import job_for, master_weights, on_ranks, train
 from trainer.engine.base import Engine
+from trainer.engine.graphs import Graphed
 from trainer.engine.world import World
 from trainer.models.weights import BaseWeights
+from trainer.train.memory import gpu_budget
 from trainer.train.run import run
 from trainer.train.runtime import Runtime
 
@@ -102,3 +106,33 @@ def test_a_batch_keeps_the_engine_for_a_like_run_and_nothing_that_it_learnt(sett
     for slot in ("weight", "ema") if "use_ema" in shared else ("weight",):
         second = master_weights(jobs[1].settings.output_dir, slot)
         torch.testing.assert_close(second, master_weights(alone, slot), rtol=0, atol=0)
+
+
+def graphs_alive_at_the_start_of(jobs):
+    """Of those that the first run has used. A CPU records nothing, so each just calls its function."""
+    runtime, used = Runtime(World.join(), 1, threading.Event(), serves_many=True), weakref.WeakSet()
+    Graphed.__call__ = lambda graphed, *args, **kwargs: used.add(graphed) or graphed._function(*args, **kwargs)
+    run(jobs[0], runtime)
+    return [runtime.begin_run(job) or len(used) for job in jobs]
+
+
+@pytest.mark.families
+def test_the_graphs_of_steps_and_of_pictures_are_freed_together(settings):
+    """Freeing one frees the cuBLAS workspace that the others were recorded with."""
+    drawing = {"export_prompt": ("sks",), "export_num_images": 1, "dino_model": "none", "clip_model": "none"}
+    jobs = [
+        job_for(**settings(rank=rank, max_train_steps=1, **drawing), layout={"cuda_graph": True}) for rank in (4, 8)
+    ]
+    assert on_ranks(1, graphs_alive_at_the_start_of, jobs) == [[2, 0]]
+
+
+def test_a_runs_gpu_memory_does_not_bind_the_next(settings, monkeypatch):
+    shares = [1.0]
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda: shares[-1])
+    monkeypatch.setattr(torch.cuda.memory, "_set_allocator_settings", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", shares.append)
+    job = job_for(**settings(rank=4))
+    for each in (job.model_copy(update={"settings": job.settings.replace(gpu_memory=20)}), job):
+        with gpu_budget(each, torch.device("cuda")):
+            assert shares[-1] == pytest.approx((each.settings.gpu_memory or 80) / 80, abs=0.02)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -20,14 +20,17 @@ def allocator_settings() -> str:
 
 @contextmanager
 def gpu_budget(job: Job, device: torch.device) -> Iterator[None]:
+    undo = ExitStack()  # for a batch's next run
     if device.type == "cuda":
         torch.cuda.memory._set_allocator_settings(allocator_settings())
     if device.type == "cuda" and job.settings.gpu_memory:
         total = torch.cuda.get_device_properties(device).total_memory
         allowed = job.settings.gpu_memory * GIB - outside_torch(job.layout, job.world_size)
+        undo.callback(torch.cuda.set_per_process_memory_fraction, torch.cuda.get_per_process_memory_fraction())
         torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
     try:
-        yield
+        with undo:
+            yield
     except torch.OutOfMemoryError as error:
         held = torch.cuda.memory_reserved() / GIB
         raise BadInput(

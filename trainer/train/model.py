@@ -1,10 +1,12 @@
 """The networks that take part in a step, and the loss that they are trained on."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from ..engine.graphs import Graphed
 from ..families.model import Family, Tensors
 from ..job import Job
 from ..models.assistant import read_assistant
@@ -33,6 +35,11 @@ class TrainingModel:
         adapters = read_assistant(location, job.model, job.cache_dir) if location else {}
         self.assistant = add_assistant(self.denoiser, adapters, family.dtype)
         self.set_training(True)
+
+    @cached_property
+    def graphed_denoiser(self) -> Graphed:
+        """For pictures. It must last as long as the step's graphs: freeing any frees the cuBLAS workspace of all."""
+        return Graphed(self.denoiser.forward)
 
     def set_training(self, training: bool) -> None:
         for network in self.components.values():

@@ -10,7 +10,6 @@ from PIL.Image import Image
 
 from ..data import reference_views
 from ..engine.base import Engine
-from ..engine.graphs import Graphed
 from ..engine.kernels import compiled_inference
 from ..families.model import Tensors
 from ..job import Job
@@ -28,8 +27,8 @@ Request = tuple[str, int]
 class Sampler:
     def __init__(self, job: Job, runtime: Runtime, networks: TrainingModel, engine: Engine, prompts: Prompts) -> None:
         self._job, self._runtime, self._networks, self._prompts = job, runtime, networks, prompts
-        self._blocks, forward = engine.assembly.blocks, networks.denoiser.forward
-        self._forward = Graphed(forward) if job.layout.cuda_graph else forward
+        self._blocks = engine.assembly.blocks
+        self._forward = networks.graphed_denoiser if job.layout.cuda_graph else networks.denoiser.forward
 
     def generate(self, requests: Sequence[Request]) -> list[Image]:
         """All the pictures, on every rank. Collective."""
