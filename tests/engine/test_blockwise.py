@@ -6,6 +6,7 @@ import torch
 from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.train.oracle import batches_of
 from tests.train.test_sharding import compile_without_generating_code
+from trainer.base.errors import BadInput
 from trainer.engine.optimizers import adafactor
 from trainer.engine.optimizers.flat import Update, compiled
 from trainer.families.model import family_for
@@ -50,6 +51,14 @@ def test_8bit_adam_resumes_exactly_wherever_its_blocks_lie_and_follows_the_resid
 def test_compiled_blocks_are_updated_as_resident_ones_are(settings):
     job = ADAFACTOR | {"max_grad_norm": 0, "compile": "on", "before": compile_without_generating_code}
     assert_same(train(**settings(**job, **BLOCKWISE)), train(**settings(name="resident", **job)))
+
+
+@pytest.mark.parametrize("kind", ["qwen-2.1"])
+def test_a_block_that_a_step_calls_twice_is_not_updated_as_its_gradients_arrive(settings, kind):
+    job = settings(kind, **ADAFACTOR, **BLOCKWISE)
+    assert job_for(**job).layout.streamed_blocks
+    with pytest.raises(BadInput, match="one picture in a step"):
+        job_for(**job, train_batch_size=2)
 
 
 def clipped_and_skipped(job):

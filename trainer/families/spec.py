@@ -73,6 +73,8 @@ class Spec:
     """Whether the stock pipeline only edits."""
     draws_batches = True
     """Whether it takes several prompts in a call."""
+    predicts_batches = True
+    """Whether `Family.predict` calls the denoiser once, and not once for each sample."""
     full_rate = 1e-5
     lora_rate = 1e-4
     defaults: Mapping[str, Any]

@@ -102,7 +102,7 @@ def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layo
     layouts = [
         _streaming_least(layout, work, settings, hardware) if layout.streams else layout
         for layout in _layouts(work, settings, hardware)
-        if not _broken_rules(layout, settings, hardware) and _is_allowed(layout, settings)
+        if not _broken_rules(layout, work, settings, hardware) and _is_allowed(layout, settings)
     ]
     return sorted(layouts, key=lambda layout: cost_of(layout, work, settings, hardware))
 
@@ -152,7 +152,7 @@ def _compiles(work: Workload, settings: Settings, hardware: Hardware, codec: Cod
     return gain * passes * work.activations > COMPILING_PAYS * kernels
 
 
-def _broken_rules(layout: Layout, settings: Settings, hardware: Hardware) -> list[str]:
+def _broken_rules(layout: Layout, work: Workload, settings: Settings, hardware: Hardware) -> list[str]:
     plain, lean = layout.zero_stage == 0, layout.eight_bit_adam or settings.optimizer == "adafactor"
     quantised = layout.frozen_codec is not None
     codec_flag = "--fp8_base" if settings.base_precision == "auto" else f"--base_precision {settings.base_precision}"
@@ -175,6 +175,9 @@ def _broken_rules(layout: Layout, settings: Settings, hardware: Hardware) -> lis
                 or settings.train_text_encoder
             )
         ),
+        "offloading this model's trained weights at ZeRO stage 0 needs one picture in a step, and so no class image": (
+            blockwise and work.denoiser_calls > 1
+        ),
         "--use_8bit_adam needs --optimizer adamw": layout.eight_bit_adam and settings.optimizer != "adamw",
         "Prodigy takes its rate from all weights at once, so it needs ZeRO stage 0": (
             settings.optimizer == "prodigy" and not plain
@@ -194,7 +197,7 @@ def _broken_rules(layout: Layout, settings: Settings, hardware: Hardware) -> lis
 
 def _contradiction(work: Workload, settings: Settings, hardware: Hardware) -> str:
     allowed = (layout for layout in _layouts(work, settings, hardware) if _is_allowed(layout, settings))
-    fewest = min((_broken_rules(layout, settings, hardware) for layout in allowed), key=len)
+    fewest = min((_broken_rules(layout, work, settings, hardware) for layout in allowed), key=len)
     return f"These settings do not go together: {'; '.join(fewest)}."
 
 

@@ -43,6 +43,8 @@ class Workload:
     pixels: int
     shapes: int
     """How many sizes of picture the run has."""
+    denoiser_calls: int
+    """In one forward pass."""
     is_unet: bool
     has_fixed_shapes: bool
     is_fused: bool
@@ -94,6 +96,7 @@ class Workload:
             block_inputs=images * inputs,
             pixels=max(pixels, settings.resolution**2),
             shapes=len(pictures),
+            denoiser_calls=1 if model.spec.predicts_batches else images,
             is_unet=model.denoiser == "unet",
             has_fixed_shapes=model.spec.has_fixed_shapes,
             is_fused=model.spec.is_fused,

@@ -11,6 +11,7 @@ class QwenImage21Spec(QwenImageSpec):
     vae_class = "AutoencoderKLQwenImage21"
     packing = 1
     side_in_tokens = 2
+    predicts_batches = False
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,
