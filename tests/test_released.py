@@ -39,7 +39,7 @@ def interface():
     accepted = [name for name in (*SETTINGS, *DIFFUSERS, *ACCELERATE) if not isinstance(fate_of(name), Refused)]
     return {
         "commands": list(own),
-        "flags": [f"{name} {flag}" for name, flags in own.items() for flag in flags if flag[2:] not in SETTINGS],
+        "flags": [f"{name} {flag}" for name, flags in own.items() for flag in flags],
         "accepted flags of train": sorted({*SETTINGS, *accepted}),
         "defaults": [f"{name}={setting.field.default!r}" for name, setting in SETTINGS.items()],
         "choices": [f"{name}={choice}" for name, setting in SETTINGS.items() for choice in setting.choices],
