@@ -15,6 +15,7 @@ from trainer.base.seeds import derive_seed
 from trainer.engine.units import logical_name
 from trainer.families.model import family_for
 from trainer.models.lora import Adapter
+from trainer.state.identity import recipe_changes
 from trainer.train.assistant import add_assistant, switched_off
 from trainer.train.lora import StartingWeights
 from trainer.train.model import TrainingModel
@@ -129,3 +130,8 @@ def test_a_distilled_model_without_one_gets_a_warning(settings, assistant, caplo
     assert "is distilled" not in caplog.text
     job_for(**settings("flux-schnell"))
     assert "is distilled to draw in a few steps" in caplog.text
+
+
+def test_adding_one_changes_a_run_that_stored_no_such_setting(settings, assistant):
+    stored = job_for(**settings()).settings.model_dump(mode="json", exclude={FLAG})
+    assert list(recipe_changes(stored, job_for(**settings(**{FLAG: assistant()})))) == [FLAG]

@@ -75,7 +75,7 @@ def photos_digest(job: Job) -> str:
 def recipe_changes(settings: Mapping[str, Any], job: Job) -> dict[str, str]:
     """By name, a sentence on each setting that bears on the trained weights and is no longer as in `settings`."""
     ours = job.settings.model_dump(mode="json")
-    settings = {"smaller_resolutions": [], **settings}  # a run that stored none had one size
+    settings = {"smaller_resolutions": [], "assistant_lora_name_or_path": None, **settings}  # which older runs lack
     changes = {
         name: f"--{name} was {settings[name]!r} and is now {ours[name]!r}"
         for name in RECIPE
