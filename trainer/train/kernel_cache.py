@@ -65,13 +65,17 @@ class KernelCache:
                         self._save()
                     return
 
+        def store_the_rest() -> None:
+            early.result()
+            self._save()
+
         early = in_background(store_when_warm)
         try:
             yield
         finally:
             ended.set()
         with self._optional("write to"):
-            in_background(lambda: (early.result(), self._save())).result(TIMEOUT)
+            in_background(store_the_rest).result(TIMEOUT)
 
     def _entries(self) -> list[str]:
         return [key for key in self._store.list(self._folder) if key.endswith(SUFFIX)]
