@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 from statistics import NormalDist
 
 import numpy as np
@@ -81,6 +82,30 @@ def test_the_planner_counts_the_bytes_that_a_codec_keeps(codec, dtype):
 def test_decoding_is_one_graph(codec):
     encoded, decode = CODECS[codec].encode(normal().bfloat16()), CODECS[codec].decode
     assert torch.equal(torch.compile(decode, fullgraph=True, backend="aot_eager")(*encoded), decode(*encoded))
+
+
+def assert_every_fp8_code_decodes_alike(device, dtype):
+    """Under every scale that encoding gives, and down to the sign of zero."""
+    finite = [code for code in range(256) if code % 128 != 127]
+    scales = torch.arange(quantised.LEAST_EXPONENT, 8.0, device=device).exp2().to(dtype)[:, None]
+    codes = torch.tensor([[*finite, 0, 0]] * len(scales), dtype=torch.uint8, device=device).view(quantised.FP8)
+    decoded = quantised.decode_in_one_pass(CODECS["fp8"], codes, scales)
+    assert torch.equal(decoded.view(torch.uint8), (codes.float() * scales).to(dtype).view(-1).view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_before_ada_the_compiler_is_shown_no_fp8(monkeypatch, dtype):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return graph
+
+    monkeypatch.setattr(quantised, "_is_before_ada", lambda device: True)
+    monkeypatch.setattr(quantised, "_compiled", partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
+    assert_every_fp8_code_decodes_alike("cpu", dtype)
+    (graph,) = graphs
+    assert "e4m3" not in graph
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

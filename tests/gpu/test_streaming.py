@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from tests.engine.test_blockwise import ADAFACTOR, BLOCKWISE, eager_and_compiled_updates
+from tests.engine.test_quantised import assert_every_fp8_code_decodes_alike
 from tests.engine.test_streaming import LORA, PREVIEWS, STREAMED, assert_same_run
 from tests.harness import on_ranks, train
+from trainer.engine import quantised
 from trainer.engine.streaming import Streamer, pinned_zeros
 
 MILLISECOND = 2_000_000
@@ -80,3 +82,12 @@ def test_a_compiled_update_is_the_same_wherever_the_blocks_lie(settings, tmp_pat
 def test_adafactors_compiled_update_is_the_eager_one():
     (results,) = on_ranks(1, eager_and_compiled_updates, "cuda")
     torch.testing.assert_close(*results)
+
+
+def decode_as_on_ampere():
+    quantised._is_before_ada = lambda device: True
+    assert_every_fp8_code_decodes_alike("cuda", torch.bfloat16)
+
+
+def test_fp8_is_decoded_exactly_by_the_kernel_that_ampere_gets():
+    on_ranks(1, decode_as_on_ampere)

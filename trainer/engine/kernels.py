@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils._triton import has_triton
 
-from .quantised import compiled
+from .quantised import decode_in_one_pass
 from .units import Unit
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def compile_blocks(blocks: Sequence[Unit]) -> None:
     for unit in blocks:
         unit.training_forward = torch.compile(_with_separate_outputs(unit.plain_forward), dynamic=False)
         if "quantised" in unit.packs:
-            unit.decode = compiled(unit.codec.decode)
+            unit.decode = partial(decode_in_one_pass, unit.codec)
     if first := next((unit for unit in blocks if "trained" in unit.packs), None):
         first.training_forward = _with_inputs_as_from_a_block(first.training_forward)
 

@@ -70,6 +70,12 @@ def _decode_bytes(codes: Tensor, scales: Tensor) -> Tensor:
     return codes.to(scales.dtype).mul_(scales).view(-1)
 
 
+def _decode_fp8_from_bits(bits: Tensor, scales: Tensor) -> Tensor:
+    """In fp16's places, the sign, exponent and fraction of any finite code stand for exactly a 256th of its value."""
+    halves = (bits.to(torch.int16) << 7) & ~(1 << 14)  # widening has copied the sign into that bit too
+    return _decode_bytes(halves.view(torch.float16) * 256, scales)
+
+
 def nf4_levels() -> Tensor:
     """QLoRA's NormalFloat: evenly spaced quantiles of a normal distribution, seven below zero and eight above."""
     outermost = 1 - (1 / 30 + 1 / 32) / 2
@@ -102,7 +108,18 @@ CODECS: dict[CodecName, Codec] = {
 }
 
 
+def decode_in_one_pass(codec: Codec, codes: Tensor, *rest: Tensor) -> Tensor:
+    """Before Ada, Triton refuses even a pointer to fp8, and torch 2.11's compiler gives it one all the same."""
+    if codes.dtype == FP8 and _is_before_ada(codes.device):
+        return _compiled(_decode_fp8_from_bits)(codes.view(torch.int8), *rest)
+    return _compiled(codec.decode)(codes, *rest)
+
+
 @cache
-def compiled(decode: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """In one pass."""
+def _is_before_ada(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+
+
+@cache
+def _compiled(decode: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(decode, dynamic=False)
