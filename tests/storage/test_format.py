@@ -5,6 +5,7 @@ import json
 import math
 import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -184,3 +185,11 @@ def test_free_memory_heeds_the_control_groups_around_us(tmp_path, monkeypatch, m
     monkeypatch.setattr(memory, "CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
     assert memory.free_memory() == 700
+
+
+def test_a_ranks_share_of_host_memory_leaves_out_what_it_holds(monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda: 100 * 2**30)
+    held = int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    assert memory.free_share(2, 40) == pytest.approx(20 * 2**30 - held, abs=2**24)
+    assert memory.free_share(2, None) == memory.free_share(2, 400) == 50 * 2**30
+    assert memory.free_share(2, 0.01) == 0

@@ -1,5 +1,6 @@
 """How much host memory can be taken without waking the out-of-memory killer."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,3 +31,9 @@ def free_memory() -> int:
                     stats = dict(row.split() for row in (files / "memory.stat").read_text().splitlines())
                     free.append(int((files / limit).read_text()) - sum(int(stats.get(name, 0)) for name in counted))
     return max(0, min(free))
+
+
+def free_share(ranks: int, gib: float | None) -> int:
+    """What this one of a node's `ranks` may take, if together they are to stay within so many GiB."""
+    left = (gib or math.inf) * 2**30 / ranks - psutil.Process().memory_info().rss
+    return int(max(0, min(free_memory() / ranks, left)))

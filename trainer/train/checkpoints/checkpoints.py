@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ... import __version__
 from ...base.errors import BadInput, Failure
-from ...base.memory import free_memory
+from ...base.memory import free_share
 from ...base.storage import open_with_retries
 from ...base.storage.retry import GaveUp, RetryPolicy
 from ...base.storage.scratch import human_size
@@ -149,7 +149,8 @@ class Checkpoints:
         shards = engine.shards()
         owned = [shard for shard in shards if shard.owned and shard.values.numel()]
         # Half of what is free, measured before any rank takes its share. State on the host gains nothing from more.
-        memory = free_memory() // (2 * self._ranks_here) if any(s.values.is_cuda for s in owned) else LEAST_MEMORY
+        free = free_share(self._ranks_here, self.job.settings.host_memory)
+        memory = free // 2 if any(s.values.is_cuda for s in owned) else LEAST_MEMORY
         self._survey(shards)
         # Each save has file names of its own, so that it can never spoil another of the same step.
         name = f"shard-{self.world.rank:05}-{secrets.token_hex(4)}.safetensors"
