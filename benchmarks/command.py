@@ -19,7 +19,7 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
     output = Path(settings["output_dir"])
     config = output.with_suffix(".yaml")
     config.write_text(yaml.safe_dump(settings))
-    prediction = predicted(planned(settings, 1))
+    prediction = predicted(planned(settings, 1), saves=True)
     if code := cli.main(["train", "--config", str(config)]):
         raise SystemExit(code)
     rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
@@ -30,12 +30,12 @@ def planned(settings: dict[str, Any], ranks: int) -> Job:
     return prepare(Settings(**settings), Placement("benchmark", ("localhost",), (ranks,), 0, "127.0.0.1", 0))
 
 
-def predicted(job: Job) -> dict[str, Any]:
+def predicted(job: Job, *, saves: bool) -> dict[str, Any]:
     """Made and logged before the job runs, so that it is on record whatever becomes of the job."""
     memory = summary.memory(job)
     prediction = {
-        "predicted_gpu_gib": memory["gpu_gib"],
-        "predicted_host_gib": memory["host_gib"],
+        "predicted_gpu_gib": memory["gpu_peak_gib"],
+        "predicted_host_gib": memory["host_peak_gib" if saves else "host_gib"],
         "pcie_per_step_gib": memory["pcie_per_step_gib"],
         "layout": job.layout.model_dump(exclude_defaults=True),
     }

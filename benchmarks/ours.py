@@ -81,7 +81,7 @@ def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]
     """`train`'s own planning, caches, engine and loop, without the checkpoint and the export at the end."""
     setup_logging(0)
     job, world = planned(settings, ranks), pretend(ranks)
-    prediction = predicted(job)
+    prediction = predicted(job, saves=False)
     own_part, runtime = job.model_copy(update={"world_size": 1}), Runtime(replace(world, size=1), 1, threading.Event())
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     with gpu_budget(job, world.device):

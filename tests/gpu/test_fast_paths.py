@@ -132,6 +132,16 @@ def test_sample_draws_what_the_stock_pipeline_does(settings, kind, room):
     assert abs(ours[1] - expected[1]).mean() < 0.1 * abs(expected[0] - expected[1]).mean()
 
 
+def refused_beyond_the_cap(job):
+    stock.StockSampler(job.model, None, job.settings).draw("sks", 0, (32, 32), 2, 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2**29, dtype=torch.uint8, device="cuda")
+
+
+def test_sample_keeps_within_gpu_memory(settings):
+    on_ranks(1, refused_beyond_the_cap, job_for(**settings(rank=4, gpu_memory=1.2)))
+
+
 def forbid_waiting_for_the_gpu():
     take_step = Engine.step
 

@@ -3,6 +3,7 @@
 import json
 from io import BytesIO
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -135,3 +136,18 @@ def test_the_placeholder_is_the_runs_instance_prompt(sample, settings, miniature
     output = train(**settings("sd", rank=2, max_train_steps=1))
     assert list(sample(output, "--prompt=[trigger] in snow", *SMALL)) == ["a photo of sks toy in snow"]
     assert "Write the words out" in sample(miniature("sd"), "--prompt=[trigger] in snow", code=2)
+
+
+@pytest.mark.families
+def test_the_gpus_cap_is_the_runs_unless_another_is_given(sample, settings, monkeypatch):
+    output, caps = train(**settings("sd", rank=2, max_train_steps=1, gpu_memory=7)), []
+
+    def too_large(model, lora, settings, pixels):
+        caps.append(settings.gpu_memory)
+        return Mock(side_effect=torch.OutOfMemoryError)
+
+    monkeypatch.setattr("trainer.train.stock._pipeline", too_large)
+    for flags in ((), ("--gpu_memory", 11)):
+        assert "raise --gpu_memory" in sample(output, "--prompt", "sks", *flags, code=2)
+    assert caps == [7, 11]
+    assert "not a positive number" in sample(output, "--prompt", "sks", "--gpu_memory", 0, code=2)

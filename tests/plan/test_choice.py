@@ -9,6 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from packaging.version import Version
+from safetensors.torch import save_file
 
 from benchmarks import architectures
 from benchmarks.cases import CASES
@@ -22,9 +25,10 @@ from trainer.families.model import family_for
 from trainer.job import Job, Layout
 from trainer.plan import summary
 from trainer.plan.hardware import Hardware
-from trainer.plan.memory import GIB
+from trainer.plan.memory import GIB, HOST_RUNTIME
 from trainer.plan.prepare import prepare
 from trainer.plan.workload import Workload
+from trainer.train import stock
 from trainer.train.encoders import _layers
 
 MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks" / "results.json").read_text())
@@ -51,16 +55,19 @@ def plan(full_size, photos, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in MEASURED if name in CASES])
-def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, name):
+def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, monkeypatch, name):
     case, result = CASES[name], MEASURED[name]
     prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
     job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
     layout = Layout(**result["layout"])
-    predicted = summary.memory(job.model_copy(update={"layout": layout}))["gpu_gib"]
+    monkeypatch.setattr("trainer.plan.memory.PINS_EXACTLY", Version(result["versions"]["torch"]) >= Version("2.14"))
+    predicted = summary.memory(job.model_copy(update={"layout": layout}))
     # Under DeepSpeed the driver also counts freed blocks, which torch's allocator keeps while there is room.
     outside = 0.75 + 0.625 * (case.ranks == 1)  # GiB for the CUDA context, and NCCL, which pretended ranks lack
     needed = result["allocated_gpu_gib"] + outside if layout.zero_stage else result["peak_gpu_gib"]
-    assert needed <= predicted <= 1.1 * needed
+    assert needed <= predicted["gpu_gib"] <= 1.1 * needed
+    assert result["peak_gpu_gib"] <= predicted["gpu_peak_gib"] <= 1.1 * result["peak_gpu_gib"]
+    assert result["peak_host_gib"] <= predicted["host_peak_gib" if case.whole else "host_gib"]
 
 
 def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(plan, caplog):
@@ -146,8 +153,38 @@ def test_a_base_that_does_not_fit_streams_as_few_blocks_as_it_can(plan, caplog, 
     assert memory["host_gib"] <= host
     fewer = layout.model_copy(update={"streamed_blocks": layout.streamed_blocks - 1})
     assert summary.memory(job.model_copy(update={"layout": fewer}))["gpu_gib"] > gpu
-    assert f"with {2 * (memory['host_gib'] - 4):.1f} GiB over PCIe" in caplog.text
+    assert f"with {2 * (memory['host_gib'] - HOST_RUNTIME / GIB):.1f} GiB over PCIe" in caplog.text
     assert ("An exact base would keep" in caplog.text) == bool(codec)
+
+
+def test_only_a_job_that_draws_keeps_room_to_decode(plan):
+    quiet, drawing = (plan("qwen-image", 22, rank=16, validation_prompt=prompts) for prompts in ((), ("sks",)))
+    assert quiet.layout.streamed_blocks < drawing.layout.streamed_blocks
+
+
+@pytest.mark.parametrize("layout", [{}, {"zero_stage": 3, "offload_param_device": "cpu"}], ids=str)
+def test_an_assistant_is_counted_whole_on_every_gpu(plan, tmp_path, layout):
+    layer = "transformer.transformer_blocks.0.attn.to_q"
+    halves = {f"{layer}.lora_A.weight": torch.ones(512, 3072), f"{layer}.lora_B.weight": torch.ones(3072, 512)}
+    save_file(halves, file := tmp_path / "assistant.safetensors")
+    alone, assisted = (
+        summary.memory(plan("flux", 79, (2,), rank=16, assistant_lora_name_or_path=each, **layout))["weights_gib"]
+        for each in (None, str(file))
+    )
+    assert assisted - alone == pytest.approx(2 * 2 * 512 * 3072 / GIB, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gib", "method"),
+    [
+        ("flux", 79, None),
+        ("flux", 31, "enable_model_cpu_offload"),
+        ("flux", 22, "enable_sequential_cpu_offload"),
+        ("sdxl", 9, "enable_model_cpu_offload"),  # its weights fit, but not beside a picture that is decoded
+    ],
+)
+def test_sample_offloads_as_little_as_fits(plan, kind, gib, method):
+    assert stock._offloading(plan(kind, 79, rank=16).model, torch.bfloat16, 1024**2, gib * GIB) == method
 
 
 def test_a_small_host_or_a_short_pass_is_worth_a_smaller_base(plan, monkeypatch):
@@ -228,6 +265,7 @@ def test_all_of_flux_streams_through_one_small_card(plan, caplog, optimizer):
     job = plan("flux", 22, host_memory=40, optimizer=optimizer, resolution=1024)
     assert (job.layout.zero_stage, job.layout.stochastic_rounding) == (0, True)
     assert 0 < job.layout.streamed_blocks < 57
+    assert summary.memory(job)["host_gib"] < summary.memory(job)["host_peak_gib"] < 40
     assert "clips each by its own norm" in caplog.text
     assert plan("flux", 22, offload_param_device="cpu").layout.zero_stage == 3
 

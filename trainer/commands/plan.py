@@ -77,8 +77,10 @@ def _readable(job: Job, plan: dict[str, Any]) -> str:
         "Predicted": (
             f"trained:    {memory['trained_parameters']:,} parameters\n"
             f"GPU:        {memory['gpu_gib']:.1f} GiB each (weights {memory['weights_gib']:.1f}, "
-            f"optimizer {memory['optimizer_gib']:.1f}, working {memory['working_gib']:.1f})\n"
-            f"host:       {memory['host_gib']:.1f} GiB a rank\n"
+            f"optimizer {memory['optimizer_gib']:.1f}, working {memory['working_gib']:.1f}), "
+            f"and up to {memory['gpu_peak_gib']:.1f} if there is room\n"
+            f"host:       {memory['host_gib']:.1f} GiB a rank, "
+            f"and up to {memory['host_peak_gib']:.1f} while saving if there is room\n"
             f"checkpoint: {memory['checkpoint_gib']:.2f} GiB in all, stored in {memory['checkpoint_seconds']:.0f} s "
             f"if each node writes {summary.STORING_RATE / GIB} GiB/s\n"
             f"network:    {memory['sent_per_step_gib']:.2f} GiB sent by each rank in a step, "

@@ -3,11 +3,10 @@
 from ..config import Settings
 from ..job import Layout
 from .hardware import Hardware
-from .memory import Footprint
+from .memory import Footprint, freed_late
 from .traffic import over_pcie
 from .workload import Workload
 
-BLOCKS_FREED_LATE = 8
 FLOP_PER_BYTE = 8000
 """What a GPU computes while a byte crosses its bus: between an RTX 4090's on PCIe 4 and an H100's on PCIe 5."""
 
@@ -50,5 +49,4 @@ def _is_cramped(layout: Layout, work: Workload, settings: Settings, hardware: Ha
     """DeepSpeed's streams free blocks late. With no room for those, the allocator stalls the GPU to get them back."""
     if hardware.gpu_memory is None:
         return False
-    freed_late = BLOCKS_FREED_LATE * work.largest_block * work.bytes_per_value
-    return Footprint.of(work, settings, layout, hardware.ranks).gpu + freed_late > hardware.gpu_memory
+    return Footprint.of(work, settings, layout, hardware.ranks).gpu + freed_late(work, layout) > hardware.gpu_memory

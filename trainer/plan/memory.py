@@ -1,5 +1,6 @@
 """What a layout costs each rank: GPU memory, host memory and checkpoint."""
 
+import math
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Self
@@ -19,9 +20,11 @@ LONE_COMMUNICATOR = 0.625 * GIB
 WORKSPACE = 0.25 * GIB
 PROMPTS = 1.0 * GIB
 """On their way through a text encoder."""
-HOST_RUNTIME = 4 * GIB
-VAE_VALUES_PER_PIXEL = 1300
-"""Live at once while a picture is decoded."""
+HOST_RUNTIME = 5 * GIB
+"""The libraries, the launcher, the compiler's processes, and what building a model takes."""
+HOST_LIBRARIES = 2.5 * GIB
+"""The part of that which is in use while DeepSpeed starts."""
+BLOCKS_FREED_LATE = 8
 KEPT_WHEN_COMPILED = 0.85
 """Of a block's activations: the compiler recomputes the cheapest."""
 UPDATE_PIECES = 128
@@ -47,6 +50,9 @@ class Footprint:
     working: float
     """The most that any phase needs on top: encoding prompts, the passes, the update, decoding a picture."""
     gpu: float
+    """What the job needs."""
+    gpu_peak: float
+    """What it takes if the card has room, within --gpu_memory."""
     host: float
     checkpoint: float
     """Over all ranks."""
@@ -72,8 +78,10 @@ class Footprint:
             optimizer = trained * (stored + master - (master if master == value else 0))
 
         host: float = HOST_RUNTIME
-        if layout.offload_optimizer:
-            host += optimizer + 4 * trained * share
+        if stage == 3 and not layout.offload_parameters:  # DeepSpeed joins a rank's slices on the host
+            host = max(host, HOST_LIBRARIES + trained * share * value)
+        if layout.offload_optimizer:  # it pins the master weights, their gradients and a copy of the weights
+            host += optimizer + 4 * trained * share + sum(_padding(trained * share * size) for size in (4, 4, value))
             optimizer = trained * value if stage == 1 else 0
         if streamed := streamed_bytes(work, layout):  # one block is always on its way
             host, weights = host + sum(streamed), weights - sum(streamed) + max(streamed)
@@ -82,18 +90,22 @@ class Footprint:
                 host, optimizer = host + away * state, (trained - away) * state
         elif layout.offload_parameters:
             host, weights = host + weights * (1 if PINS_EXACTLY else ROUNDED_UP), 0
+        weights += work.assistant * value  # whole on every rank, in any layout
 
         working = _working(work, settings, layout, share)
         fixed = outside_torch(layout, ranks) + WORKSPACE
         whole_encoder = work.largest_frozen_encoder * value
         needed = max(weights + optimizer + working, min(whole_encoder, work.encoder_layer * value + PROMPTS))
         # An encoder is read whole if there is room, and else a layer at a time.
-        encoding = min(fixed + HEADROOM * whole_encoder, (settings.gpu_memory or 0) * GIB)
+        encoding, cap = fixed + HEADROOM * whole_encoder, (settings.gpu_memory or 0) * GIB
+        gpu = max(fixed + HEADROOM * needed, min(encoding, cap))
+        with_room = max(gpu + freed_late(work, layout), encoding)
         return cls(
             weights=weights,
             optimizer=optimizer,
             working=working,
-            gpu=max(fixed + HEADROOM * needed, encoding),
+            gpu=gpu,
+            gpu_peak=min(with_room, max(gpu, cap or math.inf)),
             host=host,
             checkpoint=trained * stored,
         )
@@ -120,6 +132,16 @@ def streamed_bytes(work: Workload, layout: Layout) -> list[float]:
 def outside_torch(layout: Layout, ranks: int) -> float:
     """The GPU memory that torch's allocator neither holds nor counts."""
     return RUNTIME + (COLLECTIVES if ranks > 1 else LONE_COMMUNICATOR if layout.zero_stage else 0)
+
+
+def freed_late(work: Workload, layout: Layout) -> float:
+    """What torch's allocator keeps, given the room, since DeepSpeed's streams may still use it: blocks or gradients."""
+    values = (0, work.trained, work.trained, BLOCKS_FREED_LATE * work.largest_block)[layout.zero_stage]
+    return values * work.bytes_per_value
+
+
+def _padding(pinned: float) -> float:
+    return 0 if PINS_EXACTLY else 2 ** math.ceil(math.log2(pinned)) - pinned
 
 
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
@@ -156,7 +178,7 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
         update += work.trained * share * (4 + value)
     if layout.offload_optimizer:
         update = 0
-    decoding = work.vae + VAE_VALUES_PER_PIXEL * work.pixels * settings.sample_batch_size
+    decoding = work.vae + work.vae_activations * settings.sample_batch_size
     decoding *= 2 if settings.mixed_precision == "bf16" else 4
     if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
         passes += max(

@@ -1,5 +1,7 @@
 """A job in a few words and figures, for the log and for `plan`."""
 
+import math
+
 from ..job import Job
 from .memory import GIB, Footprint
 from .traffic import Traffic, over_pcie
@@ -16,11 +18,18 @@ def memory(job: Job) -> dict[str, float]:
     traffic = Traffic.of(work, job.settings, job.layout, job.world_size)
     sizes = vars(footprint) | {"sent_per_step": traffic.total, "between_nodes": traffic.among_all * (job.nodes > 1)}
     sizes["pcie_per_step"] = over_pcie(work, job.settings, job.layout, job.world_size)
+    sizes["host_peak"] = footprint.host + _save_buffers(job, footprint)
     return {
         "trained_parameters": work.trained,
         **{f"{name}_gib": round(size / GIB, 3) for name, size in sizes.items()},
         "checkpoint_seconds": round(footprint.checkpoint / job.nodes / STORING_RATE, 1),
     }
+
+
+def _save_buffers(job: Job, footprint: Footprint) -> float:
+    """A save copies state out of the GPU into as much as half of the host memory that is left."""
+    left = (job.settings.host_memory or math.inf) * GIB * job.nodes / job.world_size - footprint.host
+    return 0 if job.layout.offload_optimizer else min(footprint.checkpoint / job.world_size, max(0, left) / 2)
 
 
 def headline(job: Job) -> str:

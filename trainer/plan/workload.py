@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..base.errors import BadInput
+from ..base.storage.scratch import cache_folder
 from ..config import Settings
 from ..data import Dataset
 from ..job import Job
@@ -15,6 +16,15 @@ from ..models import Model
 from .streaming import streamed_blocks
 
 UNUSED_IN_ENCODERS = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|lm_head)\.")
+DECODING = {
+    "AutoencoderKL": 1300,
+    "AutoencoderKLFlux2": 1300,
+    "AutoencoderKLQwenImage": 2150,
+    "AutoencoderKLQwenImage21": 3400,
+}
+"""The values that are live for each pixel, with the copies in which cuDNN reorders a convolution's input and output."""
+ENCODING = 1400
+"""The same, for the VAE that takes the most to encode a picture."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Workload:
     trained: int
     frozen: int
     """In the networks that take part in a step."""
+    assistant: int
     largest_block: int
     outside_blocks: int
     last_used: int
@@ -33,6 +44,8 @@ class Workload:
     encoder_layer: int
     """The most that any of them holds when it is read a layer at a time."""
     vae: int
+    vae_activations: int
+    """The most that are live at once, for one picture."""
     block_sizes: Mapping[str, int]
     """Of the denoiser's blocks, by name."""
     tokens: float
@@ -40,7 +53,6 @@ class Workload:
     activations: float
     block_inputs: float
     """What remains of the activations when every block is recomputed."""
-    pixels: int
     shapes: int
     """How many sizes of picture the run has."""
     denoiser_calls: int
@@ -81,20 +93,23 @@ class Workload:
         activations, inputs = model.spec.activations(model, pixels, settings.max_sequence_length, frozen=bool(frozen))
         images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
         encoders = [_layers(shapes[name]) for name in model.text_encoders if name not in in_step]
+        draws = settings.validation_prompt or settings.export_prompt or settings.with_prior_preservation
+        decoding = DECODING[model.spec.vae_class]
         return cls(
             trained=trained,
             frozen=frozen,
+            assistant=_assistant(model, settings),
             largest_block=max(blocks.values()),
             outside_blocks=blocks[""],
             last_used=blocks[""] + min(size for name, size in blocks.items() if name),
             largest_frozen_encoder=max((layers.total() for layers in encoders), default=0),
             encoder_layer=max((layers.pop("", 0) + max(layers.values()) for layers in encoders), default=0),
             vae=sizes["vae"],
+            vae_activations=max(pixels, settings.resolution**2) * (decoding if draws else min(decoding, ENCODING)),
             block_sizes={name: size for name, size in blocks.items() if name},
             tokens=images * (pixels / model.token_side**2 + settings.max_sequence_length),
             activations=images * activations,
             block_inputs=images * inputs,
-            pixels=max(pixels, settings.resolution**2),
             shapes=len(pictures),
             denoiser_calls=1 if model.spec.predicts_batches else images,
             is_unet=model.denoiser == "unet",
@@ -102,6 +117,15 @@ class Workload:
             is_fused=model.spec.is_fused,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
+
+
+def _assistant(model: Model, settings: Settings) -> int:
+    if not (location := settings.assistant_lora_name_or_path):
+        return 0
+    from ..models.assistant import read_assistant  # numpy is slow to import
+
+    adapters = read_assistant(location, model, cache_folder(settings.work_dir))
+    return sum(adapter.down.size + adapter.up.size for adapter in adapters.values())
 
 
 def _layers(shapes: dict[str, tuple[int, ...]]) -> Counter[str]:

@@ -18,16 +18,20 @@ def allocator_settings() -> str:
     return f"pinned_max_round_threshold_mb:64,{chosen}" if PINS_EXACTLY else chosen
 
 
+def limit_gpu(device: torch.device, gib: float | None, outside: float) -> None:
+    """Of so many GiB, torch's allocator gets all but the bytes that lie `outside` it."""
+    torch.cuda.memory._set_allocator_settings(allocator_settings())
+    if gib:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, gib * GIB - outside) / total))
+
+
 @contextmanager
 def gpu_budget(job: Job, device: torch.device) -> Iterator[None]:
     undo = ExitStack()  # for a batch's next run
     if device.type == "cuda":
-        torch.cuda.memory._set_allocator_settings(allocator_settings())
-    if device.type == "cuda" and job.settings.gpu_memory:
-        total = torch.cuda.get_device_properties(device).total_memory
-        allowed = job.settings.gpu_memory * GIB - outside_torch(job.layout, job.world_size)
         undo.callback(torch.cuda.set_per_process_memory_fraction, torch.cuda.get_per_process_memory_fraction())
-        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
+        limit_gpu(device, job.settings.gpu_memory, outside_torch(job.layout, job.world_size))
     try:
         with undo:
             yield

@@ -1,6 +1,7 @@
 """Pictures from an export, made as its users will make them: by the stock pipeline, in one process."""
 
 import inspect
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,26 @@ from ..engine.kernels import can_fuse
 from ..families.model import family_for
 from ..models import Model
 from ..models.loading import load_pipeline
+from ..plan.memory import GIB, RUNTIME
+from ..plan.workload import DECODING
 from .encoders import Encoder
+from .memory import limit_gpu
 
 ROOM_FOR_WEIGHTS = 0.8  # of the GPU's free memory
 ADAPTER = "default"
 
 
-def _pipeline(model: Model, lora_file: Path | None, settings: Settings) -> Any:
+def _pipeline(model: Model, lora_file: Path | None, settings: Settings, pixels: int) -> Any:
     """On a GPU that holds it all, with training's loader and kernels. A smaller one takes a part at a time."""
     if not torch.cuda.is_available():
         return _with_lora(load_pipeline(model), lora_file)
-    device, room = torch.device("cuda"), ROOM_FOR_WEIGHTS * torch.cuda.mem_get_info()[0]
+    device = torch.device("cuda")
+    limit_gpu(device, settings.gpu_memory, RUNTIME)
+    free = min(torch.cuda.mem_get_info()[0], (settings.gpu_memory or math.inf) * GIB - RUNTIME)
     dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    sizes = [dtype.itemsize * sum(info.numel for info in model.tensors(name).values()) for name in model.spec.networks]
-    if sum(sizes) > room:
+    if offload := _offloading(model, dtype, pixels, free):
         pipeline = _with_lora(load_pipeline(model, dtype), lora_file)
-        (pipeline.enable_model_cpu_offload if max(sizes) < room else pipeline.enable_sequential_cpu_offload)()
+        getattr(pipeline, offload)()
         return pipeline
     networks = {name: Encoder(model, name, dtype, device).whole() for name in (model.denoiser, *model.text_encoders)}
     pipeline, denoiser = (
@@ -43,6 +48,14 @@ def _pipeline(model: Model, lora_file: Path | None, settings: Settings) -> Any:
     return pipeline
 
 
+def _offloading(model: Model, dtype: torch.dtype, pixels: int, free: float) -> str | None:
+    """The pipeline's method that makes it fit in so many bytes, if it needs one."""
+    sizes = [dtype.itemsize * sum(info.numel for info in model.tensors(name).values()) for name in model.spec.networks]
+    if sum(sizes) <= ROOM_FOR_WEIGHTS * (free - dtype.itemsize * DECODING[model.spec.vae_class] * pixels):
+        return None
+    return "enable_model_cpu_offload" if max(sizes) < ROOM_FOR_WEIGHTS * free else "enable_sequential_cpu_offload"
+
+
 def _with_lora(pipeline: Any, file: Path | None) -> Any:
     if file:
         pipeline.load_lora_weights(str(file.parent), weight_name=file.name, adapter_name=ADAPTER)
@@ -50,8 +63,9 @@ def _with_lora(pipeline: Any, file: Path | None) -> Any:
 
 
 class StockSampler:
-    def __init__(self, model: Model, lora_file: Path | None, settings: Settings) -> None:
-        self._pipeline = pipeline = _pipeline(model, lora_file, settings)
+    def __init__(self, model: Model, lora_file: Path | None, settings: Settings, pixels: int | None = None) -> None:
+        """`pixels` are those of a picture, if it is not of the run's resolution."""
+        self._pipeline = pipeline = _pipeline(model, lora_file, settings, pixels or settings.resolution**2)
         pipeline.set_progress_bar_config(disable=True)
         self._spec, self._takes = model.spec, inspect.signature(pipeline.__call__).parameters
         self._length = (
@@ -89,13 +103,19 @@ class StockSampler:
         self._references = {"image": references}
 
     def draw(self, prompt: str, seed: int, size: tuple[int, int], steps: int, guidance: float) -> Image.Image:
-        return self._pipeline(
-            prompt=prompt,
-            num_inference_steps=steps,
-            generator=torch.Generator().manual_seed(seed),
-            **self._spec.size_arguments(*size) | self._references,
-            **self._spec.guidance_arguments(guidance) | self._length | self._negative,
-        ).images[0]
+        try:
+            return self._pipeline(
+                prompt=prompt,
+                num_inference_steps=steps,
+                generator=torch.Generator().manual_seed(seed),
+                **self._spec.size_arguments(*size) | self._references,
+                **self._spec.guidance_arguments(guidance) | self._length | self._negative,
+            ).images[0]
+        except torch.OutOfMemoryError as error:
+            raise BadInput(
+                f"The GPU ran out of memory with {torch.cuda.memory_reserved() / GIB:.1f} GiB in use. Lower --width "
+                "and --height, or raise --gpu_memory, whose default is the run's."
+            ) from error
 
 
 def _require_guidance(pipeline: Any, *_: Any) -> dict[str, Any]:

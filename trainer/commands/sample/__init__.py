@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     if not folder:  # scores are computed on the CPU
         require_usable_gpus([0])
     cache_dir = cache_folder(arguments.work_dir)
-    names = (*OVERRIDES, "revision", "variant", "prediction_type", "fall_back_to_pipeline")
+    names = (*OVERRIDES, "revision", "variant", "prediction_type", "fall_back_to_pipeline", "gpu_memory")
     overrides = {name: value for name in names if (value := getattr(arguments, name))}
     weights = find_weights(arguments.weights, overrides, cache_dir)
     prompts = with_trigger(prompts, weights.settings)
@@ -91,6 +91,7 @@ def _parser() -> Parser:
     add("--true_cfg_scale", type=_finite, metavar="X", help="For FLUX.1: above 1, it heeds --negative_prompt.")
     add("--score", nargs="?", const="", metavar="FOLDER", help="Score the new pictures, or instead those in FOLDER.")
     add("--cpu", action="store_true", help="Make the pictures on the CPU, even where there is a GPU.")
+    add("--gpu_memory", type=_gib, metavar="GIB", help="The most to use of the GPU. Default: the run's, or all of it.")
     add("--json", action="store_true", help="Print the files and scores as JSON.")
     for name, description in OVERRIDES.items():
         add(f"--{name}", metavar="LOCATION", help=description)
@@ -112,6 +113,12 @@ def _finite(text: str) -> float:
         if math.isfinite(value := float(text)):
             return value
     raise ArgumentTypeError(f"{text!r} is not a number such as 0.8")
+
+
+def _gib(text: str) -> float:
+    if (value := _finite(text)) <= 0:
+        raise ArgumentTypeError(f"{text!r} is not a positive number of GiB")
+    return value
 
 
 def _path(text: str) -> Path:
@@ -140,7 +147,7 @@ def _generate(
 
     from ...train.stock import StockSampler
 
-    sampler = StockSampler(model, adapter, settings)
+    sampler = StockSampler(model, adapter, settings, width * height)
     if arguments.lora_scale is not None:
         sampler.scale_lora(arguments.lora_scale)
     if references:
