@@ -59,6 +59,7 @@ class Job(BaseModel):
     settings: Settings
     """With the family's and the hardware's defaults filled in."""
     model: Model
+    assistant_digest: str | None = None
     subjects: tuple[Subject, ...]
     preview_references: tuple[Photo, ...] = ()
     layout: Layout

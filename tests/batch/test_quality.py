@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
@@ -10,9 +11,10 @@ import transformers
 from PIL import Image
 from torch.nn.functional import cosine_similarity
 
+from tests.models.stock import add_lora, pipeline
 from tests.report.conftest import scoring_models  # noqa: F401
 from tests.report.test_quality import LISTING
-from trainer.base.errors import BadInput
+from trainer.base.errors import BadInput, Stopped
 from trainer.commands import quality
 
 
@@ -91,3 +93,18 @@ def test_what_would_spoil_the_table_is_refused_before_training(evaluate, tmp_pat
     with pytest.raises(BadInput, match=message):
         evaluate(**changes)
     assert not (tmp_path / "results/runs").exists() and not (tmp_path / "results/.dreamfleet/asked.json").exists()
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("flag", ["pretrained_lora_name_or_path", "assistant_lora_name_or_path"])
+def test_a_lora_that_was_replaced_gets_no_old_table(evaluate, miniature, tmp_path, monkeypatch, flag):
+    weights = add_lora(pipeline(miniature("flux")), {"transformer": ["to_q"]}, rank=2, alpha=2)
+    file = tmp_path / "lora.safetensors"
+    safetensors.torch.save_file(weights, file)
+    monkeypatch.setattr(quality.batch, "main", Mock(side_effect=Stopped))
+    for _ in range(2):
+        with pytest.raises(Stopped):
+            evaluate(**{flag: file})
+    safetensors.torch.save_file({name: 2 * tensor for name, tensor in weights.items()}, file)
+    with pytest.raises(BadInput, match="other masks or LoRAs for old_bear"):
+        evaluate(**{flag: file})

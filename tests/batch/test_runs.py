@@ -100,3 +100,19 @@ def test_a_run_that_ended_elsewhere_since_it_was_planned_is_not_begun_again(runs
     with pytest.raises(Stopped):
         Slot(backlog, None)._attempt(planned)
     assert store.read(RECORD) == failed
+
+
+def test_an_empty_value_never_passes_for_the_top_levels(runs_file):
+    top = {"validation_prompt": ["sks"], "caption_prefix": "red,"}
+    entries = {"validation_prompt": [], "caption_prefix": "", "lora_alpha": None}, {"caption_prefix": None}
+    emptied, unclear = read(runs_file(*entries, **top))
+    assert (emptied.settings.validation_prompt, emptied.settings.caption_prefix) == ((), None)
+    assert "run 2 has no value, and the top level gives one" in unclear.refusal
+    with pytest.raises(BadInput, match=r"in the sweep .* has no value"):
+        read(runs_file(**top, sweep={"caption_prefix": [None, "blue,"]}))
+
+
+def test_a_placeholder_that_would_not_be_filled_is_refused(runs_file):
+    entries = ({"class_prompt": "dog", "class_data_dir": name} for name in ("{old}/${HOME}", "class/{class_prompt}"))
+    plain, templated = read(runs_file(*entries))
+    assert plain.settings and "has {class_prompt}, which is filled in only in output_dir" in templated.refusal

@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import pytest
+from PIL import Image
 
 from tests.harness import job_for
 from trainer.base.errors import BadInput
@@ -107,6 +108,21 @@ def test_settings_that_the_model_or_the_photos_leave_idle_are_named(settings, ph
     )
     assert "--caption_prefix has no" in warned(instance_data_dir=str(folder), caption_prefix="sks toy,")
     assert "no effect" not in warned(instance_data_dir=str(folder), caption_prefix="red,")
+
+
+def test_a_crop_or_an_ending_that_finds_nothing_to_do_is_named(settings, photos, tmp_path, caplog):
+    def named(**chosen):
+        caplog.clear()
+        job_for(**settings("sd", export_prompt=["a toy"], instance_data_dir=str(folder), **chosen))
+        return re.findall(r"--(\w+)(?: has no effect| \S+ finds no)", caplog.text)
+
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "metadata.csv").write_text("file_name,text\nrobot-0.png,sks toy")
+    assert named(center_crop=True, caption_extension=".cap") == ["caption_extension", "center_crop"]
+    assert named(center_crop=True, aspect_ratio_buckets="32,16") == []
+    (folder / "robot-1.cap").write_text("sks toy")
+    Image.new("RGB", (96, 48)).save(folder / "wide.png")
+    assert named(center_crop=True, caption_extension=".cap") == []
 
 
 def test_settings_that_the_nodes_leave_idle_are_named(settings, caplog):

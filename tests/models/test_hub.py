@@ -8,12 +8,15 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from tests.harness import job_for
 from tests.models.stock import UNET, assert_same, edit_json, exported, opened, pipeline, settings_for, state
 from trainer.base.errors import BadInput, Failure
+from trainer.base.storage import open_store
 from trainer.cli import main
 from trainer.families import SPECS
 from trainer.models import hub as hub_module
 from trainer.models.pushing import check_push, push
+from trainer.state.record import RECORD, Record
 from trainer.train.export import pipeline as pipeline_export
 
 
@@ -227,3 +230,12 @@ def test_a_push_is_one_private_commit_of_the_export_and_its_card(hub, miniature,
     assert (repo.private, repo.commits) == (True, 2)
     assert sorted(repo.branches["main"]) == sorted([*files, "README.md", shown])
     assert opened("me/dog", tmp_path).fingerprint() == opened(out, tmp_path).fingerprint()
+
+
+def test_falling_back_is_named_as_idle_unless_an_old_run_implies_it(hub, repository, settings, caplog):
+    job = settings("sd", rank=2, pretrained_model_name_or_path="owner/sd")
+    stored = Record(run="old", state="finished", settings={"rank": 2})
+    open_store(job["output_dir"]).write(RECORD, stored.encode())
+    assert job_for(**job).settings.fall_back_to_pipeline and "--fall_back_to_pipeline" not in caplog.text
+    job_for(**job, fall_back_to_pipeline=True)
+    assert "--fall_back_to_pipeline has no effect" in caplog.text

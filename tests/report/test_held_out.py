@@ -30,7 +30,7 @@ def held(tmp_path):
 def nine_samples():
     from trainer.train import held_out
 
-    held_out.LEAST_SAMPLES = 8  # three of each photo, which two ranks cannot share evenly
+    held_out.LEAST_HELD_OUT = 8  # three of each photo, which two ranks cannot share evenly
 
 
 def losses(output):
@@ -122,3 +122,51 @@ def test_rows_after_an_amended_one_are_kept_and_tensorboard_needs_no_pictures(pa
     assert [row.get("held_out_loss", "absent") for row in metrics(tmp_path / "output")] == ["absent", None, "absent"]
     (events,) = (tmp_path / "output/logs").iterdir()
     assert b"scores/held_out_loss" in events.read_bytes() and b"previews" not in events.read_bytes()
+
+
+@pytest.mark.parametrize("flag", ["mask_data_dir", "reference_data_dir"])
+def test_none_takes_the_mask_or_reference_of_a_namesake_that_is_trained_on(settings, photos, held, tmp_path, flag):
+    partners = shutil.copytree(photos, tmp_path / "partners")
+    for number, photo in enumerate(sorted(held.glob("*.png"))):
+        photo.rename(held / f"robot-{number}.png")
+    given = {"validation_data_dir": str(held), flag: str(partners) if flag == "mask_data_dir" else [str(partners)]}
+    job = settings("flux_kontext", **given)
+    with pytest.raises(BadInput, match=r"partners/robot-0.png would serve both .*held/robot-0.png and .*folder held"):
+        job_for(**job)
+
+    shutil.copytree(photos, partners / "held")
+    (subject,) = job_for(**job).subjects
+    for found, folder in ((subject.photos, partners), (subject.held_out, partners / "held")):
+        assert [each.mask or each.references[0].path for each in found] == [folder / each.path.name for each in found]
+
+
+def test_side_files_caption_them_although_the_others_have_a_column(settings, photos, held, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "metadata.csv").write_text("file_name,words\nrobot-0.png,sks toy")
+    job = settings(instance_data_dir=str(folder), caption_column="words", validation_data_dir=str(held))
+    assert job_for(**job).subjects[0].held_out[-1].caption == "a photo of sks toy in red"
+
+
+@pytest.mark.families
+def test_sample_scores_against_the_photos_that_were_trained_on(
+    settings, photos, held, scoring_models, tmp_path, capsys
+):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    inside = {"validation_data_dir": shutil.copytree(held, folder / "held"), "mask_data_dir": folder / "masks"}
+    inside["mask_data_dir"].mkdir()
+    for name in ("robot-0", "red"):
+        Image.new("L", (48, 48), 255).save(folder / f"masks/{name}.png")
+    job = settings("sd", rank=2, max_train_steps=1, instance_data_dir=str(folder), **scoring_models)
+    output = train(before=nine_samples, **job | {name: str(path) for name, path in inside.items()})
+
+    def scores(*flags):
+        capsys.readouterr()
+        command = ["sample", output, "--score", held, "--json", "--work_dir", tmp_path / "work", *flags]
+        assert cli.main(list(map(str, command))) == 0
+        return json.loads(capsys.readouterr().out)["scores"]
+
+    expected = scores("--instance_data_dir", photos)
+    assert scores() == expected
+    for gone in inside.values():
+        shutil.rmtree(gone)
+    assert scores() == expected

@@ -1,6 +1,7 @@
 """What the quality benchmarks' figures rest on. The benchmarks themselves take minutes."""
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from benchmarks import quality_world as world
@@ -30,8 +31,9 @@ prompt_list = [
 """
 
 
-def test_each_subject_with_a_folder_gets_the_prompts_of_its_kind(tmp_path):
-    (tmp_path / "prompts_and_classes.txt").write_text(LISTING, "utf-8-sig", newline="\r\n")
+@pytest.mark.parametrize("change", [("", ""), (" ", "\xa0"), ("'", '"', 2)])
+def test_each_subject_with_a_folder_gets_the_prompts_of_its_kind(tmp_path, change):
+    (tmp_path / "prompts_and_classes.txt").write_text(LISTING.replace(*change), "utf-8-sig", newline="\r\n")
     for name in ("old_bear", "rex"):
         (tmp_path / name).mkdir()
     assert {case.photos.name: case.prompts for case in read_cases(tmp_path)} == {

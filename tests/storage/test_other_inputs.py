@@ -88,3 +88,17 @@ def test_an_unfinished_run_is_told_of_other_masks(job, photos, tmp_path):
         return any(text.startswith("The masks") for text in notices(manifest, longer, manifest.tensors))
 
     assert told(other) and not told(first)
+
+
+@pytest.mark.families
+def test_a_finished_run_draws_anew_in_other_steps_and_says_that_it_previews_nothing(job, tmp_path, caplog):
+    def ranked(**changes):
+        pictures = json.loads((train(**job | changes) / "pictures/ranking.json").read_text())["pictures"]
+        return (tmp_path / "output" / pictures[0]["file"]).read_bytes()
+
+    job |= {"export_prompt": ["sks"], "export_num_images": 1, "dino_model": "none", "clip_model": "none"}
+    first = ranked()
+    assert ranked() == first and "no effect" not in caplog.text
+    assert ranked(validation_prompt=["sks"], validation_data_dir=paint(tmp_path / "held", "a", 9)) == first
+    assert "--validation_data_dir and --validation_prompt have no effect on a finished run" in caplog.text
+    assert ranked(num_inference_steps=1) != first

@@ -17,6 +17,8 @@ from trainer import cli
 from trainer.base.errors import BadInput, Failure
 from trainer.base.storage import open_store
 from trainer.base.storage.folder import FolderStore
+from trainer.cluster import ending
+from trainer.cluster.outcome import Outcome
 from trainer.families import SPECS
 from trainer.report.journal import Journal
 from trainer.state.manifest import Manifest
@@ -268,3 +270,13 @@ def test_metrics_that_cannot_be_written_are_named(settings, tmp_path):
         with pytest.raises(Failure, match=r"metrics\.jsonl: No space left"):
             journal.append({"step": 1})
         journal.close()
+
+
+def test_an_outcome_replaces_only_an_outcome(tmp_path, caplog):
+    config, outcome = tmp_path / "job.yaml", tmp_path / "outcome"
+    config.write_text("rank: 4")
+    outcome.write_text("75 Stopped.\n")
+    for file in (config, outcome):
+        ending.record(Outcome.of(BadInput("Bad.")), str(file))
+    assert config.read_text() == "rank: 4" and f"{config} holds something else" in caplog.text
+    assert outcome.read_text() == "2 Bad.\n"

@@ -12,11 +12,14 @@ from tests.models.stock import add_lora
 from tests.train.oracle import batches_of, draw, stock_model, stock_pipeline, with_weights
 from trainer.base.errors import BadInput
 from trainer.base.seeds import derive_seed
+from trainer.cluster.agreement import facts_of
 from trainer.engine.units import logical_name
 from trainer.families.model import family_for
 from trainer.models.lora import Adapter
 from trainer.state.identity import recipe_changes
 from trainer.train.assistant import add_assistant, switched_off
+from trainer.train.checkpoints import open_checkpoint
+from trainer.train.checkpoints.choice import notices
 from trainer.train.lora import StartingWeights
 from trainer.train.model import TrainingModel
 
@@ -135,3 +138,20 @@ def test_a_distilled_model_without_one_gets_a_warning(settings, assistant, caplo
 def test_adding_one_changes_a_run_that_stored_no_such_setting(settings, assistant):
     stored = job_for(**settings()).settings.model_dump(mode="json", exclude={FLAG})
     assert list(recipe_changes(stored, job_for(**settings(**{FLAG: assistant()})))) == [FLAG]
+
+
+@pytest.mark.families
+def test_one_that_was_replaced_is_noticed(settings, assistant):
+    job = settings(rank=2, max_train_steps=1, **{FLAG: assistant()})
+    manifest = open_checkpoint(train(**job)).manifest
+    longer = job | {"max_train_steps": 2}
+
+    def told():
+        return [text for text in notices(manifest, job_for(**longer), manifest.tensors) if FLAG in text]
+
+    facts = facts_of(job_for(**longer))
+    assert train(**job) and not told()
+    save_file({name: 2 * tensor for name, tensor in load_file(job[FLAG]).items()}, job[FLAG])
+    assert told() and facts_of(job_for(**longer)) != facts
+    with pytest.raises(BadInput, match=f"the weights of --{FLAG} have changed"):
+        train(**job)

@@ -39,6 +39,7 @@ def facts_of(job: Job) -> dict[str, Any]:
         **{f"planned {name}": value for name, value in job.layout.model_dump().items()},
         **{library: _version(library) for library in LIBRARIES},
         "base model": job.model.fingerprint(),
+        "assistant LoRA": job.assistant_digest,
         "photos": [_summary(subject) for subject in job.subjects],
     }
 

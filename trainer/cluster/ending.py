@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -48,9 +49,19 @@ def record(cause: Outcome, outcome_file: str | None) -> None:
         return
     line = " ".join((cause.text or "Finished.").split())[:1000]
     try:
-        Path(outcome_file).write_text(f"{cause.code} {line}\n", encoding="utf-8", errors="replace")
+        if _holds_something_else(file := Path(outcome_file)):
+            log.warning("--outcome_file %s holds something else than an outcome, and is left as it is.", outcome_file)
+        else:
+            file.write_text(f"{cause.code} {line}\n", encoding="utf-8", errors="replace")
     except OSError as error:
         log.warning("Cannot write --outcome_file %s: %s", outcome_file, error.strerror)
+
+
+def _holds_something_else(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return not re.match(rb"\d+ |\s*$", stream.read(16))
 
 
 def _seen_from_here(cause: Outcome, own: Outcome) -> Outcome:

@@ -53,6 +53,11 @@ class Listing:
     masks: dict[str, Path] = field(default_factory=dict)
     skipped: dict[Path, str] = field(default_factory=dict)
     """Each with the reason. Litter is not worth a mention."""
+    subfolder: str = ""
+    """Where a folder of masks or references that also serves other photos may keep those of these."""
+
+    def part_of(self, shared: Path) -> Path:
+        return shared / self.subfolder if (shared / self.subfolder).is_dir() else shared
 
     def name(self, path: Path) -> str:
         return fold(path.relative_to(self.root).as_posix())

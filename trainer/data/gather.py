@@ -2,12 +2,15 @@
 
 import logging
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput
 from ..config import Settings
 from ..config.groups.data import SubjectSettings
+from .archives import is_archive
 from .captions import tidy
 from .classes import check_classes, class_photos, regularisation
 from .dataset import MAX_PASS, showings
@@ -24,18 +27,27 @@ from .wording import is_changed_by_prefix, with_trigger
 log = logging.getLogger(__name__)
 
 
-def gather_subjects(settings: Settings, cache_dir: Path, multiple: int = 1) -> tuple[Subject, ...]:
-    """`multiple` is what the model rounds the sides of buckets to."""
+def gather_photos(settings: Settings, cache_dir: Path) -> tuple[Subject, ...]:
+    """Without masks, references and held-out photos, which may be gone, or may lie among the photos."""
+    apart = [settings.mask_data_dir, settings.validation_data_dir, *settings.reference_data_dir]
+    bare = settings.replace(masked_loss=False, mask_data_dir=None, validation_data_dir=None, reference_data_dir=())
+    return gather_subjects(bare, cache_dir, apart=apart)
+
+
+def gather_subjects(
+    settings: Settings, cache_dir: Path, multiple: int = 1, apart: Sequence[str | None] = ()
+) -> tuple[Subject, ...]:
+    """`multiple` is what the model rounds the sides of buckets to. Nothing in the folders `apart` is a photo."""
     for side in settings.smaller_resolutions:
         if side % multiple:
             fitting = max(1, round(side / multiple)) * multiple
             raise BadInput(f"This model needs each --resolution to divide by {multiple}. Try {fitting}, not {side}.")
     _require_apart_from_drawn_pictures(settings)
     check_classes(settings.each_subject(), settings)
-    survey = Survey(settings, photo_cache(settings, cache_dir))
+    survey = Survey(settings, photo_cache(settings, cache_dir), apart)
     try:
         sources = _sources(survey)
-        found = [_subject(given, listing, survey, multiple) for given, listing in sources]
+        found = [_subject(given, listing, survey, multiple, settings.caption_column) for given, listing in sources]
         classes = _classes([given for given, _ in sources], survey)
         held_out = _held_out([given for given, _ in sources], found, survey, multiple)
         found[0] = found[0].model_copy(update={"held_out": held_out})
@@ -48,6 +60,8 @@ def gather_subjects(settings: Settings, cache_dir: Path, multiple: int = 1) -> t
         raise BadInput(f"{most.repeats:,} repeats of {most.instance_data_dir} make a pass of over {MAX_PASS:,} photos.")
     for subject, (given, listing) in zip(subjects, sources, strict=True):
         summarise(subject, given.instance_data_dir, listing, settings)
+    if settings.caption_extension and not survey.has_read_caption_files:
+        log.warning("--caption_extension %s finds no caption files.", settings.caption_extension)
     return subjects
 
 
@@ -100,11 +114,12 @@ def _numbered_sources(shared: SubjectSettings, survey: Survey) -> list[tuple[Sub
     sources = []
     for path, repeats, prompt in folders:
         own = {"instance_data_dir": survey.named(str(path)), "instance_prompt": prompt or shared.instance_prompt}
-        sources.append((shared.model_copy(update=own | {"repeats": repeats}), survey.listing(path)))
+        listing = replace(survey.listing(path), subfolder=path.name)
+        sources.append((shared.model_copy(update=own | {"repeats": repeats}), listing))
     return sources
 
 
-def _subject(given: SubjectSettings, listing: Listing, survey: Survey, multiple: int) -> Subject:
+def _subject(given: SubjectSettings, listing: Listing, survey: Survey, multiple: int, column: str | None) -> Subject:
     settings, location = survey.settings, given.instance_data_dir
     if not listing.pictures:
         others = [f"{path.name} ({why})" for path, why in list(listing.skipped.items())[:3]]
@@ -112,7 +127,7 @@ def _subject(given: SubjectSettings, listing: Listing, survey: Survey, multiple:
         raise BadInput(f"There are no photos in {location}.{seen} Put JPEG or PNG files there.")
     facts = survey.inspect(listing.pictures, listing.root)
     uncaptioned = settings.dataset_name and not settings.caption_column  # as in diffusers' scripts
-    captions = {} if uncaptioned else survey.captions(listing, settings.caption_column)
+    captions = {} if uncaptioned else survey.captions(listing, column)
     prompt = tidy(given.instance_prompt or "")
     if not prompt and captions is not None and (bare := [path for path in facts if path not in captions]):
         survey.problems.append(
@@ -144,17 +159,37 @@ def _held_out(given: list[SubjectSettings], trained: list[Subject], survey: Surv
     prompts = {each.instance_prompt for each in given}
     prompt = prompts.pop() if len(prompts) == 1 else settings.instance_prompt
     listing = survey.listing(survey.open(location, "--validation_data_dir"))
+    listing.subfolder = Path(location).name.partition(".")[0] if is_archive(location) else Path(place(location)).name
     own = SubjectSettings(instance_data_dir=location, instance_prompt=prompt, mask_data_dir=settings.mask_data_dir)
-    held = _subject(own, listing, survey, multiple)
+    held = _subject(own, listing, survey, multiple, settings.caption_column if listing.metadata else None)
     seen = {photo.digest for subject in trained for photo in subject.photos}
     if copies := [photo.path for photo in held.photos if photo.digest in seen]:
         survey.problems.append(
             f"--validation_data_dir {location} has {count(len(copies), 'photo')} that the run also trains on: "
             f"{some(copies, listing.root)}. Keep each in one folder only."
         )
-    log.info("Held out: %s in %s.", count(len(held.photos), "photo"), location)
+    else:
+        _require_own_partners(held, trained, listing, survey)
+    captioned = sum(bool(photo.caption) for photo in held.photos)
+    log.info("Held out: %s in %s (%d with captions).", count(len(held.photos), "photo"), location, captioned)
     warn_of_skipped(listing)
     return tuple(photo.model_copy(update={"caption": photo.caption or held.prompt}) for photo in held.photos)
+
+
+def _require_own_partners(held: Subject, trained: list[Subject], listing: Listing, survey: Survey) -> None:
+    """Masks and references go by name, and two folders of photos may both count from 1."""
+
+    def partners(photo: Photo) -> list[Path]:
+        return list(filter(None, [photo.mask, *(reference.path for reference in photo.references)]))
+
+    owners = {path: photo for subject in trained for photo in subject.photos for path in partners(photo)}
+    survey.problems += [
+        f"{path} would serve both {photo.path} and {owners[path].path}. Rename the held-out photo, or put its own in a "
+        f"folder {listing.subfolder} in {path.parent}."
+        for photo in held.photos
+        for path in partners(photo)
+        if path in owners
+    ]
 
 
 def _classes(subjects: list[SubjectSettings], survey: Survey) -> list[dict[str, Any]]:

@@ -43,10 +43,7 @@ def find_masks(
 
 
 def _masks_in(location: str, listing: Listing, survey: Survey) -> dict[str, Path]:
-    root = survey.open(location, "--mask_data_dir")
-    if survey.settings.train_data_dir and (root / listing.root.name).is_dir():
-        root /= listing.root.name
-    folder = survey.listing(root)
+    folder = survey.listing(listing.part_of(survey.open(location, "--mask_data_dir")))
     return {folder.names(path)[1]: path for path in folder.pictures} | folder.masks
 
 

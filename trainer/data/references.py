@@ -51,7 +51,7 @@ def reference_views(references: Sequence[Photo], settings: Settings, multiple: i
 
 def _folder(location: str, listing: Listing, survey: Survey) -> Path:
     if not location.startswith(COLUMN):
-        return survey.open(location, "--reference_data_dir")
+        return listing.part_of(survey.open(location, "--reference_data_dir"))
     column = location.removeprefix(COLUMN)
     if not (folder := column_folder(listing.root, column)).is_dir():
         raise BadInput(

@@ -29,9 +29,10 @@ def place(location: str) -> str:
 
 
 class Survey:
-    def __init__(self, settings: Settings, cache_dir: Path) -> None:
+    def __init__(self, settings: Settings, cache_dir: Path, apart: Sequence[str | None] = ()) -> None:
         self.settings = settings
         self.problems: list[str] = []
+        self.has_read_caption_files = False
         self._cache_dir = cache_dir
         self._can_skip = False
         self._copies: dict[Path, str] = {}
@@ -43,6 +44,7 @@ class Survey:
             settings.reg_data_dir,
             settings.validation_data_dir,
             *settings.reference_data_dir,
+            *apart,
         ]
         for subject in settings.each_subject():
             own += [subject.instance_data_dir, subject.class_data_dir, subject.mask_data_dir]
@@ -81,6 +83,9 @@ class Survey:
         """None if they have problems."""
         captions, problems = read_captions(listing, column)
         self.problems += problems
+        self.has_read_caption_files |= any(
+            name in listing.captions for each in captions for name in listing.names(each)
+        )
         return None if problems else captions
 
     def inspect(self, paths: Sequence[Path], folder: Path) -> dict[Path, Facts]:

@@ -1,6 +1,8 @@
 """The LoRA that undoes a model's distillation while it is trained."""
 
+import hashlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..base.errors import BadInput
@@ -27,3 +29,11 @@ def read_assistant(location: str, model: Model, cache_dir: Path) -> dict[str, Ad
                 "Use one that was made for training this model."
             )
     return {name.partition(".")[2]: adapter for name, adapter in adapters.items()}
+
+
+def digest_of(adapters: Mapping[str, Adapter]) -> str:
+    """Runs store it, so what goes into it must not change."""
+    digest = hashlib.sha256()
+    for name, adapter in sorted(adapters.items()):
+        digest.update(f"{name} {float(adapter.scale)}".encode() + adapter.down.tobytes() + adapter.up.tobytes())
+    return digest.hexdigest()

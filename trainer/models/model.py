@@ -35,6 +35,7 @@ class Model(BaseModel):
     """As the user named it."""
     family: str
     variant: str | None = None
+    is_single_file: bool = False
     lora: InitialLora | None = None
     overruled_prediction: str | None = None
     """What the pipeline's scheduler predicts, where nothing but a single file's header says otherwise."""

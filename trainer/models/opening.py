@@ -73,7 +73,7 @@ class Opener:
         source = locate(location, self.cache_dir, revision)
         changes: dict[str, Any] = {}
         overruled = None
-        if source.file or layout.INDEX not in source.files_in():
+        if is_single_file := bool(source.file) or layout.INDEX not in source.files_in():
             tensors, metadata = self._read_single_file(source)
             changes = prediction.scheduler_changes(tensors, metadata)
             pipeline = locate(base_pipeline or single_file.usual_pipeline(tensors, location), self.cache_dir)
@@ -98,7 +98,12 @@ class Opener:
             entries[name] = entries.get(name) or self._component(pipeline, name, outline.weights_stem(name))
         path = cache.assemble(entries | {layout.INDEX: outline.path / layout.INDEX}, self.cache_dir)
         model = Model(
-            path=path, source=location, family=outline.family, variant=self.variant, overruled_prediction=overruled
+            path=path,
+            source=location,
+            family=outline.family,
+            variant=self.variant,
+            is_single_file=is_single_file,
+            overruled_prediction=overruled,
         )
         check_model(model)
         return model

@@ -59,9 +59,9 @@ def read_runs(path: Path, shared: Choices) -> list[Run]:
         raise BadInput(f"{path}: runs should be a list, with `- name: value` lines for each run.")
     if (count := len(entries) * math.prod(map(len, sweep.values()))) > MAX_RUNS:
         raise BadInput(f"{path} makes {count:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
-    top = _choices(document, str(path), path)
+    top = _choices(document, str(path), path, {})
     points = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
-    swept = [_choices(point, f"the sweep of {path}", path) for point in points]
+    swept = [_choices(point, f"the sweep of {path}", path, top) for point in points]
     runs = []
     for number, entry in enumerate(entries, 1):
         name = f"{path.name} run {number}" if len(entries) > 1 else path.name
@@ -82,13 +82,18 @@ def _sweep(sweep: Any, path: Path, shared: Choices) -> dict[str, list[Any]]:
     return sweep
 
 
-def _choices(document: dict[str, Any], where: str, path: Path) -> Choices:
+def _choices(document: dict[str, Any], where: str, path: Path, top: Choices) -> Choices:
     choices: Choices = {}
     for key, value in document.items():
         name = canonical(key.removeprefix("--"))
         if not is_known(name):
             raise BadInput(f"{where}: there is no setting {key}.{suggest(name, [*SETTINGS, 'runs', 'sweep'])}")
-        if value not in (None, []):
+        if value is None and name in top:
+            raise BadInput(
+                f"{key} in {where} has no value, and the top level gives one. Leave the key out to take that, or "
+                'write "" for no text and [] for no list.'
+            )
+        if value not in (None, []) or name in top:
             choose(choices, name, Choice(value, f"{key} in {where}", path.parent))
     return choices
 
@@ -100,11 +105,12 @@ def _run(name: str, path: Path, top: Choices, entry: dict[str, Any], swept: Choi
         written = {canonical(key): Choice(value, f"{key} in {name}") for key, value in entry.items() if value}
         if "output_dir" in (rough := top | written | swept | shared):
             output_dir = locate("output_dir", _filled(rough["output_dir"], rough)).path()
-        own = _choices(entry, name, path)
+        own = _choices(entry, name, path, top)
         if both := sorted(own.keys() & swept.keys()):
             raise BadInput(f"{own[both[0]].origin} is also in the sweep. Keep one.")
         choices = merge([dict(source) for source in (top, own, swept, shared)])
         choices |= {key: _filled(choices[key], rough) for key in TEMPLATES if key in choices}
+        _require_filled(choices)
         settings = validate({key: locate(key, choice) for key, choice in _for_one_gpu(choices, shared).items()})
         return Run(name, settings.output_dir, settings)
     except BadInput as error:
@@ -126,6 +132,17 @@ def _filled(template: Choice, choices: Choices) -> Choice:
         if isinstance(template.value, str)
         else template
     )
+
+
+def _require_filled(choices: Choices) -> None:
+    """Or all runs would share one folder of class images, with braces in its name."""
+    for choice in (choice for name, choice in choices.items() if name.endswith("_dir")):
+        for match in _PLACEHOLDER.finditer(str(choice.value)):
+            if canonical(match[1]) in SETTINGS:
+                raise BadInput(
+                    f"{choice.origin} has {match[0]}, which is filled in only in {' and '.join(TEMPLATES)}. "
+                    "Write the path out in each run."
+                )
 
 
 def _for_one_gpu(choices: Choices, shared: Choices) -> Choices:

@@ -9,7 +9,7 @@ from ..families import SPECS
 from ..models import Model
 from ..models.checks import require_references_fit
 from ..models.licence import licence_of
-from .distilled import check_assistant, check_twin
+from .distilled import check_twin
 from .hardware import Hardware
 from .unused import unused_settings
 
@@ -47,7 +47,6 @@ def check_settings(settings: Settings, model: Model, hardware: Hardware) -> None
         raise BadInput("Prodigy finds one rate for all that it trains. Leave out --text_encoder_lr.")
     if settings.optimizer == "prodigy" and settings.learning_rate <= 0.1:
         log.warning("Prodigy multiplies the rate that it finds by --learning_rate, which should be near 1.")
-    check_assistant(settings, model)
     check_twin(settings, model)
     if licence := licence_of(model, settings.revision, cache_folder(settings.work_dir)):
         log.info("The base model's licence, which covers what is trained from it: %s", licence)

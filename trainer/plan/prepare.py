@@ -27,9 +27,10 @@ from ..state.ownership import written_names
 from .checks import check_settings
 from .choice import as_settings, choose_layout
 from .continuing import continuing, continuing_if_in_reach, last_step
+from .distilled import check_assistant
 from .hardware import Hardware
 from .memory import GIB, Footprint
-from .unused import warn_of_unused_caption_settings, warn_of_unused_cluster_settings
+from .unused import warn_of_unused_caption_settings, warn_of_unused_cluster_settings, warn_of_unused_crop
 from .workload import Workload
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     """Without `weights`, as for `plan`, a remote model's are not fetched; GPUs and output may be elsewhere."""
     work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
     hardware = Hardware.find(settings, placement, described=not weights)
+    asks_to_fall_back = settings.fall_back_to_pipeline  # which a run of the first release does unasked
     settings, resumed = continuing(settings) if weights else continuing_if_in_reach(settings)
     if weights and placement.node_rank == 0:
         check_push(settings)
@@ -46,6 +48,9 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     model = open_model(settings, cache_dir, weights=False)
     settings = _with_defaults(settings, model, hardware)
     check_settings(settings, model, hardware)
+    assistant = check_assistant(settings, model)
+    if asks_to_fall_back and not model.is_single_file:
+        log.warning("--fall_back_to_pipeline has no effect on a whole pipeline.")
     warn_of_unused_cluster_settings(settings, placement, hardware)
     if settings.kernel_cache:
         open_store(settings.kernel_cache)  # refuses what is no location, before a worker starts
@@ -56,6 +61,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     settings = with_trigger_in_prompts(settings, subjects)
     warn_of_unused_caption_settings(settings, subjects)
     sizes = Dataset(subjects, settings, model.multiple).sizes
+    warn_of_unused_crop(settings, subjects, sizes)
     if model.largest_side and max(map(max, sizes)) > model.largest_side:
         raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px a side. Lower --resolution.")
     settings = _with_batch(settings, placement.world_size)
@@ -76,6 +82,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     job = Job(
         settings=settings.replace(**as_settings(layout)),
         model=open_model(settings, cache_dir) if weights else model,
+        assistant_digest=assistant,
         subjects=subjects,
         preview_references=preview_references(settings, subjects, cache_dir),
         layout=layout,

@@ -12,7 +12,6 @@ from ..config import Settings
 from ..data import Subject
 from ..data.wording import orders
 from ..models import Model
-from ..models.layout import INDEX
 from .hardware import Hardware
 
 log = logging.getLogger(__name__)
@@ -65,11 +64,15 @@ def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subje
         log.warning("--sample_batch_size has no effect, since there are no previews and no class image is missing.")
     if settings.class_captions and settings.with_prior_preservation and not of_class:
         log.warning("--class_captions has no effect, since no class image has a caption.")
-    if settings.caption_extension and not own + of_class:
-        log.warning("--caption_extension %s finds no captions.", settings.caption_extension)
     if settings.shuffle_caption and not any(len(set(orders(text, settings))) > 1 for text in own + of_class):
         flags = "--shuffle_caption and --keep_tokens have" if settings.keep_tokens else "--shuffle_caption has"
         log.warning("%s no effect without captions that have comma-separated parts to shuffle.", flags)
+
+
+def warn_of_unused_crop(settings: Settings, subjects: Sequence[Subject], sizes: Sequence[tuple[int, int]]) -> None:
+    shapes = [(photo.width, photo.height) for each in subjects for photo in (*each.photos, *each.class_photos)]
+    if settings.center_crop and all(width == height for width, height in (*shapes, *sizes)):
+        log.warning("--center_crop has no effect, since every photo is square.")
 
 
 def _has_all_class_images(settings: Settings, subjects: Sequence[Subject]) -> bool:
@@ -87,7 +90,6 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
     )
     overruled = [name for name in shared if all(getattr(subject, name) for subject in settings.subjects)]
     return [
-        ("on a whole pipeline", Path(base, INDEX).exists(), "fall_back_to_pipeline"),
         ("where every entry of --subjects has its own", settings.subjects, " ".join(overruled)),
         (
             "on a model that was distilled to need no guidance",

@@ -33,6 +33,9 @@ PROBE = ".dreamfleet/probe"
 """How the names begin by which nodes learn that they can write to the output, and share it."""
 CACHES = ("text", "latents")
 """The folders in a node's cache that workers fill before the first step."""
+OF_PICTURES = ("num_inference_steps", "validation_guidance_scale", "validation_image")
+"""What decides the pictures after the export, besides the weights and the prompts."""
+OF_SCORES = {"validation_prompt", "validation_data_dir", "dino_model", "clip_model"}
 TAKEN_OVER = "Another job took over {} while this one could not renew its lease, so this one stops writing."
 
 
@@ -110,6 +113,7 @@ def _next_attempt(store: Store, job: Job, previous: Record | None) -> Record | N
     _require_work_or_no_change(store, job, previous if exported else None, newest)
     if previous and exported and _is_finished(previous, job):
         log.info("%s is finished, at step %d. A larger --max_train_steps continues it.", store.url(), previous.step)
+        _warn_of_late_scores(previous, job)
         return None
 
     if settings.resume_from_checkpoint != "latest":
@@ -171,11 +175,20 @@ def _require_work_or_no_change(store: Store, job: Job, previous: Record | None, 
 def _is_finished(record: Record, job: Job) -> bool:
     ours = job.settings.model_dump(mode="json")
     deciding = [name for name in ours if name.startswith("export_")] + ["push_to_hub", "hub_model_id"]
+    if job.settings.export_prompt:
+        deciding += OF_PICTURES
     if job.settings.resume_from_checkpoint != "latest":
         deciding += ["resume_from_checkpoint", *recipe_changes(record.settings, job).keys() - {"max_train_steps"}]
     stored: dict[str, object] = {"export_prompt": [], **record.settings}
     unchanged = all(stored.get(name, ours[name]) == ours[name] for name in deciding)
     return record.state == "finished" and record.step >= job.settings.max_train_steps and unchanged
+
+
+def _warn_of_late_scores(record: Record, job: Job) -> None:
+    ours = job.settings.model_dump(mode="json", include=OF_SCORES, exclude_unset=True)
+    if late := [f"--{name}" for name, value in sorted(ours.items()) if value and value != record.settings.get(name)]:
+        verb = "have" if late[1:] else "has"
+        log.warning("%s %s no effect on a finished run, whose own scores stay as they were.", " and ".join(late), verb)
 
 
 def _progress(store: Store, job: Job, step: int) -> dict[str, int]:

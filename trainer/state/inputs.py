@@ -14,6 +14,7 @@ _NAMES = {
     "regularisation": "the class images or their prompts in --reg_data_dir",
     "class_images": "the class images or their captions in --class_data_dir",
     "lora": "the weights of --pretrained_lora_name_or_path",
+    "assistant": "the weights of --assistant_lora_name_or_path",
 }
 
 
@@ -29,6 +30,7 @@ def input_digests(job: Job) -> dict[str, str]:
         ),
         "class_images": _digest((photo.digest, photo.caption) for photo in _in_class_dirs(job) if not _is_drawn(photo)),
         "lora": lora,
+        **({"assistant": job.assistant_digest} if job.assistant_digest else {}),
     }
 
 

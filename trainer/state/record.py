@@ -68,7 +68,7 @@ class Record(Stored):
     photos: str | None = None
     """A digest of the photos and captions, as in a manifest."""
     inputs: dict[str, str] = Field(default_factory=dict)
-    """Digests of the masks, class images and starting LoRA, likewise."""
+    """Digests of the masks, class images, starting LoRA and assistant, likewise."""
     owns: list[str] = Field(default_factory=list)
     """The names in the output that any attempt was free to write."""
     card: str | None = None

@@ -17,6 +17,7 @@ from ...models import open_model
 from ...parsing.runs import OF_THE_NODE, read_runs, read_shared
 from ...plan.prepare import prepare
 from ...state.identity import photos_digest
+from ...state.inputs import input_digests
 from ...state.ranking import read_ranking
 from .. import batch
 from .dataset import Case, read_cases
@@ -100,6 +101,8 @@ def _require_the_same(results: Path, given: Settings, jobs: Mapping[str, Job]) -
     }
     for name, job in jobs.items():
         asked[f"photos or prompts for {name}"] = [photos_digest(job), *job.settings.export_prompt]
+        digests = input_digests(job)
+        asked[f"masks or LoRAs for {name}"] = [digests.get(each) for each in ("masks", "lora", "assistant")]
     file = results / ASKED
     stored = json.loads(file.read_bytes()) if file.exists() else {}
     if changed := [name for name in asked if stored.get(name, asked[name]) != asked[name]]:

@@ -26,12 +26,12 @@ class Case(NamedTuple):
 def read_cases(dataset: Path) -> list[Case]:
     """The subjects that have a folder."""
     file = dataset / "prompts_and_classes.txt"
-    classes, _, prompts = read_text(file, MIB).partition("\nPrompts")
+    classes, _, prompts = read_text(file, MIB).replace("\xa0", " ").partition("\nPrompts")
     objects, _, live = prompts.partition("Live Subject Prompts")
     cases = []
     for name, noun in (map(str.strip, row) for row in csv.reader(classes.splitlines()) if len(row) == 2):
         if name and (dataset / name).is_dir():
-            templates = re.findall(r"'(.*)'\.format", live if live and noun in LIVE_CLASSES else objects)
+            templates = re.findall(r"""['"](.*)['"]\.format""", live if live and noun in LIVE_CLASSES else objects)
             filled = [template.replace("{0}", TOKEN).replace("{1}", noun) for template in templates]
             cases.append(Case(dataset / name, noun, filled))
     if not cases or not all(case.prompts for case in cases):

@@ -55,9 +55,8 @@ def main(argv: list[str]) -> int:
         raise BadInput(f"{arguments.weights} does not say what it was trained on. --score needs --instance_data_dir.")
 
     with tempfile.TemporaryDirectory(dir=cache_dir, prefix="sample-") as scratch:
-        photos = weights.settings.replace(reference_data_dir=(), forget_photos=False)
         copies = Path(scratch) if weights.settings.forget_photos else cache_dir
-        subjects = data.gather_subjects(photos, copies) if scoring else ()
+        subjects = data.gather_photos(weights.settings.replace(forget_photos=False), copies) if scoring else ()
         if folder:
             files = find_pictures(folder, prompts, cache_dir)
             shown = {prompt: list(map(str, row)) for prompt, row in files.items()}

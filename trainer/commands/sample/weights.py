@@ -20,7 +20,7 @@ from ...state.record import read_record
 from .. import export
 
 BASE = "pretrained_model_name_or_path"
-OF_TRAINING_ONLY = ("work_dir", "mask_data_dir", "validation_data_dir", "pretrained_lora_name_or_path")
+OF_TRAINING_ONLY = ("work_dir", "pretrained_lora_name_or_path")
 """Locations that a sample can do without, and that may be gone by now."""
 OTHER_PHOTOS = {"subjects": (), "dataset_name": None, "train_data_dir": None}
 UNNAMED = "the subject"
@@ -107,7 +107,7 @@ class Loose(Weights):
 def _of_run(stored: dict[str, Any], location: str, overrides: dict[str, Any]) -> Settings:
     values = {name: value for name, value in stored.items() if name in Settings.model_fields}
     values.setdefault("fall_back_to_pipeline", True)  # as the runs did that stored no such setting
-    values |= dict.fromkeys(OF_TRAINING_ONLY) | {"output_dir": location, "masked_loss": False, "push_to_hub": False}
+    values |= dict.fromkeys(OF_TRAINING_ONLY) | {"output_dir": location, "push_to_hub": False}
     values |= overrides
     if "instance_data_dir" in overrides:
         values |= OTHER_PHOTOS | {"instance_prompt": values["instance_prompt"] or UNNAMED, "reg_data_dir": None}
