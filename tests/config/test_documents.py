@@ -19,6 +19,10 @@ def test_encodings_and_line_ends(write, encoding, line_end):
     assert read_yaml(path) == {"instance_prompt": "un café sks", "seed": "3"}
 
 
+def test_turkish_is_told_from_western(write):
+    assert read_yaml(write("job.yaml", "prompt: sks kız çocuğu".encode("cp1254"))) == {"prompt": "sks kız çocuğu"}
+
+
 def test_another_code_page_never_passes_in_silence(write, caplog):
     read_yaml(write("job.yaml", "prompt: kočka sks".encode("cp1250")))
     assert "read as Windows-1252, beginning 'prompt: koèka" in caplog.text

@@ -11,8 +11,8 @@ from ..base.errors import BadInput
 log = logging.getLogger(__name__)
 
 MIB = 2**20
-# A caption is too short to tell code pages apart: with any other among these, some Western ones are read as that.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# A caption is too short to tell more apart: with Windows-1250 among these "crêpe" is misread, and with 1251 "à la".
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1254")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _GARBLED = re.compile(r"[^\x00-\x7f\xa0]{4}")  # no Western word has such a run, and another alphabet is little else
 
