@@ -14,7 +14,7 @@ from trainer.cluster.outcome import Kind, Outcome
 from trainer.cluster.signals import StopFlag
 from trainer.commands.batch import backlog, survey
 from trainer.commands.batch.slot import Slot
-from trainer.commands.batch.source import Source
+from trainer.commands.batch.source import RunSource
 from trainer.report.standing import read_standing
 from trainer.state import lease, request
 from trainer.state.record import RECORD, Record
@@ -40,7 +40,7 @@ def test_a_claim_costs_the_same_in_any_batch(runs_file, bucket, requests, monkey
 
     def first_claim(size, finished=0):
         outputs = [{"output_dir": bucket.url(f"{size}-{finished}/{number}")} for number in range(size)]
-        source = Source(runs_file(*outputs), {})
+        source = RunSource(runs_file(*outputs), {})
         for number, run in enumerate(source.read()[:finished]):
             files = {RECORD: Record(run="run", state="finished").encode(), LORA: b""}
             put(bucket, f"{size}-{finished}/{number}", files | {request.REQUEST: request._digest(run.settings)})

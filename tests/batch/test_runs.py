@@ -11,7 +11,7 @@ from trainer.cluster import warm
 from trainer.cluster.signals import StopFlag
 from trainer.commands.batch.backlog import Backlog
 from trainer.commands.batch.slot import Slot
-from trainer.commands.batch.source import Source
+from trainer.commands.batch.source import RunSource
 from trainer.config import Parser
 from trainer.parsing import load_settings
 from trainer.parsing.runs import read_shared
@@ -19,7 +19,7 @@ from trainer.state.record import RECORD, Record
 
 
 def read(file, *flags):
-    return Source(str(file), read_shared(flags, Parser())[1]).read()
+    return RunSource(str(file), read_shared(flags, Parser())[1]).read()
 
 
 def test_each_run_has_the_settings_that_train_would_read(tmp_path):
@@ -80,7 +80,7 @@ def test_plan_checks_every_run_and_writes_nothing(runs_file, tmp_path, capsys):
 def test_a_sweep_reloads_or_rebuilds_once_for_each_value(runs_file, varied):
     ((name, values),) = varied.items()
     file = runs_file(output_dir=f"out-{{seed}}-{{{name}}}", sweep={"seed": [1, 2, 3]} | varied)
-    order = [(getattr(run.settings, name), run.settings.seed) for run in Source(file, {}).read()]
+    order = [(getattr(run.settings, name), run.settings.seed) for run in RunSource(file, {}).read()]
     assert order == [(value, seed) for value in values for seed in (1, 2, 3)]
 
 
@@ -92,7 +92,7 @@ def test_each_worker_sees_one_gpu(monkeypatch, listed, third):
 
 
 def test_a_run_that_ended_elsewhere_since_it_was_planned_is_not_begun_again(runs_file):
-    backlog = Backlog(Source(runs_file({}), {}), StopFlag(), wait=0, retry_failed=False)
+    backlog = Backlog(RunSource(runs_file({}), {}), StopFlag(), wait=0, retry_failed=False)
     backlog._consider(backlog._waiting.popleft())
     planned = backlog.take()
     store, failed = open_store(planned.run.output_dir), Record(run="run", state="failed", attempt=6).encode()

@@ -11,7 +11,7 @@ BEAT_SECONDS = 0.5
 LONGEST_MESSAGE = 8 << 20
 
 
-class Stopwatch:
+class AwakeClock:
     """Counts only the time in which this process ran: after `scontrol suspend` or a closed lid, nobody is late."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Channel:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connection = connection
         self.closed = False
-        self.silence = Stopwatch()
+        self.silence = AwakeClock()
         self._inbox, self._outbox = bytearray(), bytearray()
         self._last_beat = time.monotonic()
 

@@ -15,7 +15,7 @@ from .. import __version__
 from ..base.threads import in_background
 from ..config.groups.cluster import ClusterSettings
 from . import network
-from .channel import Channel, Message, Stopwatch
+from .channel import AwakeClock, Channel, Message
 from .discovery import bind_first_free, find_server, rendezvous_ports
 from .outcome import CONTINUE, Ended, Kind, Outcome, cause_among
 from .placement import Placement
@@ -164,7 +164,7 @@ class Rendezvous:
         return network.LOOPBACK if self.placement.nodes == 1 else self.placement.master_addr
 
     def _reach_leader(self, ports: range) -> Channel:
-        address, clock, next_notice = self._leader_address(), Stopwatch(), 5.0
+        address, clock, next_notice = self._leader_address(), AwakeClock(), 5.0
         while True:
             only_one = len(ports) == 1 or clock.read() > OWN_JOB_SECONDS
             any_job = only_one and not self.placement.job_id

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import network
-from .channel import Channel, Message, Stopwatch
+from .channel import AwakeClock, Channel, Message
 from .outcome import CONTINUE, Kind, Outcome, cause_among
 from .placement import Placement
 
@@ -47,7 +47,7 @@ class RendezvousServer:
         self.listener, self.placement, self.key = listener, placement, key
         self.deadline, self.peer_timeout = join_timeout, peer_timeout
         self.nodes = placement.launcher_nodes
-        self.clock = Stopwatch()
+        self.clock = AwakeClock()
         self.unregistered: list[Channel] = []
         self.peers: dict[int, Peer] = {}
         self.outcomes: list[Outcome] = []

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from . import network
-from .channel import Channel, Stopwatch
+from .channel import AwakeClock, Channel
 from .environment import PACKAGE, inherited, loosen_binding, render, worker_variables
 from .fabric import MOUNT_SHARED_MEMORY, FabricWatch
 from .gpus import visible_gpus
@@ -78,7 +78,7 @@ def _watch(
     rendezvous: Rendezvous, workers: list["Worker"], fabric: FabricWatch, revoked: Callable[[], bool]
 ) -> Outcome:
     outcomes: list[Outcome] = []
-    since_failure: Stopwatch | None = None
+    since_failure: AwakeClock | None = None
     told = False
     while workers:
         rendezvous.poll()
@@ -99,7 +99,7 @@ def _watch(
                 worker.process.send_signal(signal.SIGTERM)
         if rendezvous.aborted or not all(outcome.is_orderly for outcome in outcomes):
             rendezvous.abort()
-            since_failure = since_failure or Stopwatch()
+            since_failure = since_failure or AwakeClock()
             if since_failure.read() > GRACE_SECONDS and workers:
                 return cause_among([*outcomes, Outcome(Kind.BYSTANDER)])
     return cause_among(outcomes)

@@ -22,7 +22,7 @@ from ...state.liveness import is_alive
 from ...state.record import Record, read_record
 from ...state.refusal import store_refusal, withdraw_refusal
 from ...state.request import has_ended
-from .source import Source
+from .source import RunSource
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Planned(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, source: Source, stop: StopFlag, *, wait: float, retry_failed: bool) -> None:
+    def __init__(self, source: RunSource, stop: StopFlag, *, wait: float, retry_failed: bool) -> None:
         self.stop = stop
         self.ended: dict[Run, Failure | None] = {}
         self._source, self._wait, self._retry_failed = source, wait, retry_failed

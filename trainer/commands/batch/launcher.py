@@ -21,7 +21,7 @@ from ...parsing.runs import read_shared
 from ..launch import require_gpus
 from .backlog import Backlog
 from .slot import Slot
-from .source import Source
+from .source import RunSource
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def launch(argv: list[str], stop: StopFlag) -> None:
     """Returns when every run is finished, here or elsewhere. Otherwise raises the `Failure` to exit with."""
     node, shared, options = read_shared(argv, parser())
     try:
-        source = Source(options.runs, shared)
+        source = RunSource(options.runs, shared)
         if not options.wait >= 0 or (options.wait and source.is_file):
             raise BadInput("--wait is the seconds, from 0, for which a folder or s3:// prefix of files is watched.")
         if os.environ.get("WANDB_RUN_ID"):

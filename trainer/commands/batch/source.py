@@ -20,7 +20,7 @@ LOADED = (
 COMPILED = ("resolution", "smaller_resolutions", "train_batch_size", "rank")
 
 
-class Source:
+class RunSource:
     def __init__(self, location: str, shared: Choices) -> None:
         self.location, self._shared = location, shared
         if is_remote(location) and location.endswith(SUFFIXES):

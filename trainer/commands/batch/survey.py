@@ -24,7 +24,7 @@ from ...plan.prepare import prepare
 from ...report.comparison import write_comparison
 from ...report.standing import Standing, no_standing, read_standing
 from ...state.status import NoRun
-from .source import SUFFIXES, Source
+from .source import SUFFIXES, RunSource
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def plan(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     node, shared, options = read_shared(argv, parser)
     find_placement(node)  # which hides the GPUs that are not to be used
-    plans = [_plan(run) for run in _runs(Source(options.runs, shared))]
+    plans = [_plan(run) for run in _runs(RunSource(options.runs, shared))]
     refused = sum(bool(each["cause"]) for each in plans)
     totals: dict[str, Any] = {
         "refused": refused,
@@ -93,7 +93,7 @@ def _gpu_seconds(runs: list[dict[str, float] | None]) -> float | None:
 
 
 def status(location: str, page: str | None) -> dict[str, Any]:
-    source = Source(location, read_shared([], Parser())[1])
+    source = RunSource(location, read_shared([], Parser())[1])
     asked = _runs(source)
     stores = open_many_to_read(run.output_dir for run in asked if run.output_dir)
     with ThreadPoolExecutor(READERS) as threads:
@@ -132,7 +132,7 @@ def table(batch: dict[str, Any]) -> str:
     return "\n".join([*lines, "", f"{tally}; {duration(batch['gpu_seconds'])} of GPU time so far"])
 
 
-def _runs(source: Source) -> list[Run]:
+def _runs(source: RunSource) -> list[Run]:
     if runs := source.read():
         return runs
     raise BadInput(f"{source.location} holds no .yaml, .yml or .json file.")

@@ -22,7 +22,7 @@ BATCH = 8
 FILES_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 
-class Encoder(ABC):
+class Embedder(ABC):
     def __init__(self, folder: Path) -> None:
         self.recipe = json.loads((folder / "preprocessor_config.json").read_text())
         with torch.random.fork_rng(devices=[]):  # loading may draw numbers, which training must not notice
@@ -41,14 +41,14 @@ class Encoder(ABC):
     def _features(self, pixels: Tensor) -> Tensor: ...
 
 
-class Dino(Encoder):
+class Dino(Embedder):
     """The class token of a self-supervised ViT, which tells one dog from another where CLIP sees two dogs."""
 
     def _features(self, pixels: Tensor) -> Tensor:
         return self.model(pixel_values=pixels).last_hidden_state[:, 0]
 
 
-class Clip(Encoder):
+class Clip(Embedder):
     """Pictures and prompts in one space."""
 
     def __init__(self, folder: Path) -> None:

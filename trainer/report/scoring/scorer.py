@@ -16,7 +16,7 @@ from ...config import Settings
 from ...data import Subject
 from ...models.layout import is_description, weight_files
 from ...models.sources import locate
-from .encoders import Clip, Dino, Encoder, Picture
+from .encoders import Clip, Dino, Embedder, Picture
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ MOST_PHOTOS = 32
 DOWNLOAD_SECONDS = 180.0
 """Scores are optional, and the Hub's client would retry for much longer."""
 FILLER = {"a", "an", "the", "of", "in", "on", "with", "photo", "picture", "image", "style"}
-E = TypeVar("E", bound=Encoder)
+E = TypeVar("E", bound=Embedder)
 
 
 class Scorer:
