@@ -68,7 +68,7 @@ def write(kind: str, folder: Path | str, device: torch.device | str, *, shrink: 
     for name, component in copy.deepcopy(_miniature(kind).components).items():
         if getattr(component, "model_max_length", None) == miniature.TOKENS:
             component.model_max_length = 512
-        if component is not None and name not in networks:
+        if hasattr(component, "save_pretrained") and name not in networks:
             component.save_pretrained(folder / name)
     _miniature(kind).save_config(folder)
     return folder

@@ -39,6 +39,7 @@ EXAMPLES = {
     "qwen-image-lora": "qwen-image",
     "qwen-image-2.1-lora": "qwen-2.1",
     "qwen-image-edit-lora": "qwen-edit",
+    "flux3-klein-lora": "flux3",
     "chroma-lora": "chroma",
     "krea2-lora": "krea2",
 }

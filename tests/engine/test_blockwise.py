@@ -53,7 +53,13 @@ def test_compiled_blocks_are_updated_as_resident_ones_are(settings):
     assert_same(train(**settings(**job, **BLOCKWISE)), train(**settings(name="resident", **job)))
 
 
-@pytest.mark.parametrize("kind", ["qwen-2.1"])
+@pytest.mark.parametrize("kind", ["flux3"])
+def test_blocks_that_no_step_calls_are_passed_over(settings, kind):
+    job = ADAFACTOR | {"max_grad_norm": 1e3, "adam_weight_decay": 0}  # which a resident run would apply to them
+    assert_same(train(**settings(kind, **job, **BLOCKWISE)), train(**settings(kind, "resident", **job)))
+
+
+@pytest.mark.parametrize("kind", ["qwen-2.1", "flux3"])
 def test_a_block_that_a_step_calls_twice_is_not_updated_as_its_gradients_arrive(settings, kind):
     job = settings(kind, **ADAFACTOR, **BLOCKWISE)
     assert job_for(**job).layout.streamed_blocks

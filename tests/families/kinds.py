@@ -7,6 +7,7 @@ from PIL import Image
 
 from trainer.families import SPECS
 from trainer.families.miniature import modules
+from trainer.models.checks import family_of
 
 # This pipeline takes no argument for the sizes to which it scales references, and its own would dwarf a miniature.
 pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE, pipeline_qwenimage_edit_plus.CONDITION_IMAGE_SIZE = 32 * 32, 64 * 64
@@ -18,7 +19,7 @@ TRANSFORMERS = [kind for kind in FIRST_KINDS if SPECS[FAMILY_OF[kind]].denoiser 
 
 
 def spec_for(pipeline):
-    return next(spec for spec in SPECS.values() if spec.pipeline_class == type(pipeline).__name__)
+    return SPECS[family_of(type(pipeline).__name__, "the pipeline")]
 
 
 def spec_of(kind):

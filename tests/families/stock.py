@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers.image_processor import VaeImageProcessor
 
 from tests.families.kinds import least_references
+from tests.families.modular import stock_pipeline
 from trainer.config import Settings
 from trainer.families.model import Family, family_for
 from trainer.models import open_model
@@ -56,7 +57,7 @@ class Stock:
     @classmethod
     def load(cls, folder, **chosen):
         family = family_of(folder, **chosen)
-        pipeline = DiffusionPipeline.from_pretrained(folder, dtype=family.dtype)
+        pipeline = stock_pipeline(folder, dtype=family.dtype)
         pipeline.set_progress_bar_config(disable=True)
         return cls(family, pipeline)
 
@@ -85,7 +86,7 @@ class Stock:
                 rows[-1] |= {key: value[0] for key, value in share.items()}
         text = self.family.collate(rows)
         if self.references:
-            pixels = self.pipeline.image_processor.preprocess(list(map(self.family.fit_reference, self.references)))
+            pixels = self.pixels(list(map(self.family.fit_reference, self.references)))
             text["references"] = torch.stack([self.family.encode_pixels(self.pipeline.vae, pixels)[0]] * len(prompts))
         return text
 
@@ -96,6 +97,8 @@ class Stock:
     def answer(self, prompts, noisy, time, **arguments):
         """What the pipeline, unguided, hands its scheduler when it stands at these latents and this level of noise."""
         pipeline, scheduler = self.pipeline, self.pipeline.scheduler
+        if self.family.spec.is_modular:
+            return self._modular_answer(prompts, noisy, time, **arguments)
         set_timesteps, prepare_latents = scheduler.set_timesteps, pipeline.prepare_latents
 
         @functools.wraps(set_timesteps)
@@ -116,6 +119,36 @@ class Stock:
         with mock.patch.dict(vars(scheduler), ours), mock.patch.dict(vars(pipeline), prepare_latents=with_our_latents):
             self.run(prompt=list(prompts), num_inference_steps=1, **arguments)
         return self.unpacked(step.call_args.args[0], noisy.shape)
+
+    def _modular_answer(self, prompts, noisy, time, **arguments):
+        """Its first step, on a schedule whose next level is the same: a flow map is told both."""
+        scheduler = self.pipeline.scheduler
+
+        def stay(sigmas, device):
+            scheduler.timesteps = 1000 * time.repeat(2)
+
+        step, latents = mock.Mock(side_effect=StopIteration), self.pipeline._patchify_latents(noisy)
+        with mock.patch.dict(vars(scheduler), set_timesteps=stay, step=step), suppress(StopIteration):
+            self.run(prompt=prompts, latents=latents, guidance_scale=1, **arguments)
+        return self.unpacked(step.call_args.args[0], noisy.shape)
+
+    def without_text_encoders(self):
+        pipeline = self.pipeline
+        absent = {name: None for name in pipeline.components if name.startswith(("text_encoder", "tokenizer"))}
+        if self.family.spec.is_modular:
+            blocks = pipeline.blocks
+            blocks.sub_blocks.pop("text_encoder")
+            rest = type(pipeline)(blocks)
+            rest.update_components(**{name: getattr(pipeline, name) for name in rest.pretrained_component_names})
+        else:
+            rest = type(pipeline).from_pipe(pipeline, **absent)
+        rest.set_progress_bar_config(disable=True)
+        return Stock(self.family, rest)
+
+    def pixels(self, pictures):
+        """FLUX.3's own processor is for references only, and pads a miniature's."""
+        plain = VaeImageProcessor(do_resize=False)
+        return (plain if self.family.spec.is_modular else self.pipeline.image_processor).preprocess(pictures)
 
     def posterior(self, pixels):
         """A VAE that was made for films takes a picture as one frame."""

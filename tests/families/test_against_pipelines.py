@@ -83,9 +83,9 @@ def test_latents_are_normalised_as_the_pipeline_undoes_it(stock, pixels):
         posterior = stock.posterior(pixels)
 
     def decoded(latent):
-        with mock.patch.object(vae, "decode", wraps=vae.decode) as decode:
-            finish = {"callback_on_step_end": lambda *_: {"latents": stock.packed(latent)}}
-            stock.run(prompt=PROMPTS[0], num_inference_steps=1, **finish)
+        arriving = mock.patch.object(stock.pipeline.scheduler, "step", return_value=(stock.packed(latent),))
+        with mock.patch.object(vae, "decode", wraps=vae.decode) as decode, arriving:
+            stock.run(prompt=PROMPTS[0], num_inference_steps=1)
         return decode.call_args.args[0]
 
     spread = 0 if hasattr(vae, "bn") else 2 * posterior.std  # FLUX.2's pipelines take the mode
@@ -96,11 +96,7 @@ def test_cached_embeddings_make_the_picture_that_the_prompt_makes(stock):
     guided = stock.family.spec.guidance_arguments(4.0)
     expected = stock.run(prompt=PROMPTS[0], **guided)
     arguments = stock.family.pipeline_arguments(stock.encode(PROMPTS[:1]), stock.encode([""]), guidance=4.0)
-    without_text = {name: None for name in stock.pipeline.components if name.startswith(("text_encoder", "tokenizer"))}
-    pipeline = type(stock.pipeline).from_pipe(stock.pipeline, **without_text)
-    pipeline.set_progress_bar_config(disable=True)
-
-    assert_close(Stock(stock.family, pipeline).run(**arguments), expected, atol=1e-4, rtol=0)
+    assert_close(stock.without_text_encoders().run(**arguments), expected, atol=1e-4, rtol=0)
     assert (stock.run(prompt="a cat", **guided) - expected).abs().max() > 1e-3
 
 

@@ -42,7 +42,15 @@ def test_denoisers_have_the_published_number_of_parameters(kind, parameters):
 
 @pytest.mark.parametrize(
     ("kind", "billions"),
-    [("z-image", 6.2), ("qwen-image", 20.4), ("flux2-dev", 32.2), ("chroma", 8.9), ("krea2", 12.8), ("qwen-2.1", 7.1)],
+    [
+        ("z-image", 6.2),
+        ("qwen-image", 20.4),
+        ("flux2-dev", 32.2),
+        ("chroma", 8.9),
+        ("krea2", 12.8),
+        ("qwen-2.1", 7.1),
+        ("flux3-klein", 5.5),
+    ],
 )
 def test_denoisers_have_the_advertised_size(kind, billions):
     assert round(count(architectures.empty(kind, "transformer")) / 1e9, 1) == billions

@@ -125,8 +125,9 @@ def test_the_stock_pipeline_swaps_colours_that_it_never_saw(miniature, settings,
     base.pipeline.save_pretrained(tmp_path / "base")
     stock = taught_to_swap_red_and_blue(tmp_path / "base", settings, tmp_path)
     pipeline, colours = stock.pipeline, UNSEEN + [colour[::-1] for colour in UNSEEN]
-    latents = stock.posterior(pipeline.image_processor.preprocess(list(map(flat, colours)))).mean
+    latents = stock.posterior(stock.pixels(list(map(flat, colours)))).mean
     pipeline.image_processor.check_image_input = lambda picture: picture  # FLUX.2's refuses one so small
+    pipeline.image_processor._get_canvas_height_width = lambda *size, **_: size  # and FLUX.3's pads it
     for index, colour in enumerate(UNSEEN):
         with mock.patch.object(pipeline.vae, "decode", wraps=pipeline.vae.decode) as decode:
             stock.run(8, 8, prompt="swap", image=flat(colour), **stock.family.spec.guidance_arguments(1.0))

@@ -24,6 +24,7 @@ from trainer.train.encoders import Encoder
         ),
         ("krea2", {"": "model."}, 35),
         ("flux2", {}, 27),
+        ("flux3", {}, 32),
         ("z-image", {"": "model."}, 2),
     ],
 )

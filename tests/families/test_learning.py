@@ -18,7 +18,7 @@ def distance(model, picture):
     """From what the pipeline decodes to the picture's latent. A random VAE's pixels would say little."""
     stock = Stock.load(model)
     stock.references = [Image.new("RGB", (SIDE, SIDE), "yellow") for _ in stock.references]
-    vae, wanted = stock.pipeline.vae, stock.posterior(stock.pipeline.image_processor.preprocess(picture)).mean
+    vae, wanted = stock.pipeline.vae, stock.posterior(stock.pixels(picture)).mean
     unguided = stock.family.spec.guidance_arguments(1.0 if stock.family.spec.takes_guidance else 0.0)
     with mock.patch.object(vae, "decode", wraps=vae.decode) as decode:
         stock.run(prompt=PROMPT, height=SIDE, width=SIDE, num_inference_steps=4, **unguided)

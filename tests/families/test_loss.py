@@ -53,7 +53,7 @@ def draw_picture(folder, seed):
 
 def latent_of(stock, picture):
     pipeline, config = stock.pipeline, stock.pipeline.vae.config
-    pixels = pipeline.image_processor.preprocess(picture)
+    pixels = stock.pixels(picture)
     if hasattr(pipeline.vae, "bn"):
         return pipeline._unpatchify_latents(pipeline._encode_vae_image(pixels, generator=None))
     mean = stock.posterior(pixels).mean

@@ -18,6 +18,8 @@ from tests.harness import metrics, train
         ("qwen-image", "bf16"),  # its table of positions is complex
         ("qwen-2.1", "bf16"),  # its pictures have transparency
         ("qwen-edit", "fp16"),  # its text encoder takes pixels, and its pipeline casts them for the VAE
+        ("flux3", "bf16"),  # its queries and keys are normalised in fp32
+        ("flux3-distilled", "fp16"),  # its pipeline has no guider
         ("chroma", "bf16"),  # its mask is added to the scores
         ("krea2", "bf16"),  # its norms compute in fp32
     ],

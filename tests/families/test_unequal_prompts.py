@@ -6,7 +6,7 @@ import torch
 from tests.harness import master_weights, train
 
 
-@pytest.mark.parametrize("kind", ["qwen-image", "qwen-2.1"])  # one masks, and one calls its denoiser for each
+@pytest.mark.parametrize("kind", ["qwen-image", "qwen-2.1", "flux3"])  # one masks, and two call once for each
 def test_zero3_on_pairs_equals_a_plain_run(settings, tmp_path, kind):
     job = {"max_train_steps": 2, "rank": 2, "adam_epsilon": 1e-3, "with_prior_preservation": True}
     job |= {"class_data_dir": str(tmp_path / "class"), "class_prompt": "a toy", "num_class_images": 2}

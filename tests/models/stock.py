@@ -3,12 +3,12 @@
 import inspect
 import json
 
-import diffusers
 import peft
 import torch
 from safetensors.torch import load_file
 
 from tests.families.kinds import least_references, spec_for
+from tests.families.modular import stock_pipeline
 from trainer.config import Settings
 from trainer.models import open_model
 from trainer.train import export
@@ -39,7 +39,7 @@ def edit_json(file, **changes):
 
 
 def pipeline(folder, **options):
-    return diffusers.DiffusionPipeline.from_pretrained(folder, **options)
+    return stock_pipeline(folder, **options)
 
 
 def state(pipe):

@@ -71,7 +71,7 @@ def kohya_deltas(file):
 
 
 @pytest.mark.parametrize(
-    "kind", [kind for kind in FIRST_KINDS if kind not in ("sd3", "krea2")]
+    "kind", [kind for kind in FIRST_KINDS if kind not in ("sd3", "krea2", "flux3")]
 )  # it reads none for these
 def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, miniature, tmp_path):
     layers = usual_layers(opened(miniature(kind), tmp_path))
@@ -88,7 +88,7 @@ def test_stock_diffusers_predicts_the_same_from_the_kohya_copy(kind, lora, minia
 
 
 @pytest.mark.parametrize(
-    "kind", [kind for kind in architectures.ARCHITECTURES if kind not in ("sd15", "sd35", "krea2")]
+    "kind", [kind for kind in architectures.ARCHITECTURES if kind not in ("sd15", "sd35", "krea2", "flux3-klein")]
 )
 def test_stock_diffusers_reads_the_kohya_copy_of_a_full_size_lora(kind, tmp_path):
     model = opened(architectures.write(kind, tmp_path / "model", "meta"), tmp_path)
@@ -116,7 +116,7 @@ def test_stock_diffusers_reads_the_kohya_copy_of_a_full_size_lora(kind, tmp_path
     torch.testing.assert_close(deltas(corners(loaded), scale), deltas(corners(weights), 2))
 
 
-@pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux", "flux2", "qwen-image", "chroma", "krea2"])
+@pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux", "flux2", "qwen-image", "chroma", "krea2", "flux3-distilled"])
 def test_the_kohya_copy_changes_the_single_file_as_merging_would(kind, lora, miniature, tmp_path):
     """For every kind of layer, with a gap in the fused ones. Single files have their own stock oracle."""
     model, base = opened(miniature(kind), tmp_path), pipeline(miniature(kind))

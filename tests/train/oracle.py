@@ -8,6 +8,7 @@ import peft
 import torch
 
 from tests.families.kinds import least_references, spec_for
+from tests.families.modular import stock_pipeline
 from trainer.data import Dataset, prompts
 from trainer.engine.units import logical_name
 from trainer.engine.world import World
@@ -24,10 +25,6 @@ def batches_of(job):
     batches = Batches(job, family, runtime, dataset, Prompts(job, family, runtime, prompts(job.subjects, job.settings)))
     batches.encode(step * job.global_batch_size for step in range(job.settings.max_train_steps))
     return batches
-
-
-def stock_pipeline(folder):
-    return diffusers.DiffusionPipeline.from_pretrained(folder)
 
 
 def stock_model(job, pipeline):

@@ -4,13 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import DiffusionPipeline
 from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from tests.families.kinds import spec_of
 from tests.harness import job_for, master_weights, on_ranks, train
-from tests.train.oracle import batches_of
+from tests.train.oracle import batches_of, stock_pipeline
 from trainer import cli
 from trainer.base.errors import BadInput
 from trainer.base.seeds import derive_seed
@@ -75,7 +74,7 @@ def test_the_planner_counts_a_reference_as_it_does_as_many_more_pixels(settings,
     assert Workload.of_job(edit).activations == Workload.of_job(wide).activations
 
 
-@pytest.mark.parametrize("kind", ["flux_kontext", "flux2-dev", "qwen-edit"])
+@pytest.mark.parametrize("kind", ["flux_kontext", "flux2-dev", "qwen-edit", "flux3"])
 def test_an_edit_resumes_exactly_and_notices_a_changed_reference(settings, pairs, tmp_path, kind):
     job = settings(kind, rank=4, random_flip=True, **pairs)
     whole = master_weights(train(**job))
@@ -91,7 +90,7 @@ def test_an_edit_resumes_exactly_and_notices_a_changed_reference(settings, pairs
     assert any(not torch.equal(other[name], whole[name]) for name in whole)
 
 
-@pytest.mark.parametrize("kind", ["flux_kontext", "flux2", "qwen-edit"])
+@pytest.mark.parametrize("kind", ["flux_kontext", "flux2", "qwen-edit", "flux3", "flux3-distilled"])
 def test_previews_and_sample_are_the_stock_pipelines_edit(settings, pairs, tmp_path, kind):
     unseen = tmp_path / "unseen.png"
     Image.open(tmp_path / "after/a.png").crop((0, 0, 64, 64)).save(unseen)
@@ -99,7 +98,7 @@ def test_previews_and_sample_are_the_stock_pipelines_edit(settings, pairs, tmp_p
     job = settings(kind, rank=4, resolution=64, max_sequence_length=16, seed=0, **pairs, **previews)
     output = train(2, zero_stage=3, validation_guidance_scale=1.0, **job)
 
-    pipeline = DiffusionPipeline.from_pretrained(job["pretrained_model_name_or_path"])
+    pipeline = stock_pipeline(job["pretrained_model_name_or_path"])
     pipeline.load_lora_weights(output, weight_name="pytorch_lora_weights.safetensors")
     expected = pipeline(
         prompt="invert",
@@ -131,6 +130,6 @@ def test_a_text_encoder_that_sees_references_sees_each_photos_own(settings, mini
     )
     views = [example.view for (example,) in Dataset(job.subjects, job.settings, 8).batch(0, 9)]
     assert len({(view.photo, view.flip) for view in views}) > 3
-    pipeline = DiffusionPipeline.from_pretrained(miniature(kind))
+    pipeline = stock_pipeline(miniature(kind))
     expected = [pipeline.encode_prompt(job.settings.instance_prompt, view.references())[0] for view in views]
     assert_close(on_ranks(1, prompts_as_trained, job), [expected])

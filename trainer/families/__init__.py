@@ -19,6 +19,7 @@ NAMES = (
     "krea2",
     "qwen_image21",
     "qwen_edit",
+    "flux3",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
 

@@ -35,6 +35,11 @@ def padded(rows: Sequence[Tensors]) -> Tensors:
     return batch
 
 
+def apart(rows: Sequence[Tensors]) -> Tensors:
+    """As `<key>/<index>`, for a denoiser that padding would disturb."""
+    return {f"{key}/{index}": value for index, row in enumerate(rows) for key, value in row.items()}
+
+
 def masked_embeddings(text: Tensors, negative: Tensors) -> Tensors:
     """Both conditionings as the pipelines that mask their prompts take them."""
     arguments = {}

@@ -44,7 +44,7 @@ def build(kind: str, folder: Path) -> Path:
     """Write the miniature of this kind, always with the same weights, as a diffusers folder."""
     module = next(module for module in modules().values() if kind in module.KINDS)
     with torch.random.fork_rng(devices=[]):
-        module.miniature(kind).save_pretrained(folder)
+        module.miniature(kind).save_pretrained(str(folder))
     return Path(folder)
 
 

@@ -46,6 +46,10 @@ class Spec:
     pipeline_class: str
     sibling_pipelines: tuple[str, ...] = ()
     """Pipelines that run the very same components, under whose name a model is sometimes saved."""
+    skipped_steps: tuple[str, ...] = ()
+    """Those of a modular pipeline's blocks that rewrite the prompt, which would lose the words that were trained."""
+    own_scheduler: Mapping[str, Any] = {}
+    """The config of the one that a modular pipeline makes for itself."""
     denoiser = "transformer"
     denoiser_class: str
     vae_class = "AutoencoderKL"
@@ -68,7 +72,7 @@ class Spec:
     objective: Literal["flow", "diffusion"] = "flow"
     takes_guidance = False
     reference_frames: tuple[int, ...] = ()
-    """For each reference picture that an edit may have, its coordinate on the rotary embedding's first axis."""
+    """For each reference picture that an edit may have, its coordinate on the axis that tells pictures apart."""
     needs_references = False
     """Whether the stock pipeline only edits."""
     draws_batches = True
@@ -87,6 +91,13 @@ class Spec:
     @property
     def tokenizers(self) -> tuple[str, ...]:
         return tuple(map(self.tokenizer_of, self.text_encoders))
+
+    @property
+    def is_modular(self) -> bool:
+        return self.pipeline_class.endswith("ModularPipeline")
+
+    def pipeline_of(self, model: Configs) -> str:
+        return self.pipeline_class
 
     def tokenizer_of(self, encoder: str) -> str:
         return encoder.replace("text_encoder", "tokenizer")

@@ -42,13 +42,7 @@ def identify(index: dict[str, Any], source: str) -> str:
             f"{source} needs code of its own ({', '.join(foreign) or 'a custom pipeline'}), "
             f"and code from a model repository is never run. {SUPPORTED}"
         )
-    family = next(
-        (name for name, spec in SPECS.items() if pipeline in (spec.pipeline_class, *spec.sibling_pipelines)), None
-    )
-    if family is None:
-        task = next((f"{task}, " for word, task in OTHER_TASKS.items() if word in str(pipeline)), "")
-        raise BadInput(f"{source} is {task}a {pipeline}, which cannot be trained here. {SUPPORTED}")
-    spec = SPECS[family]
+    spec = SPECS[family := family_of(pipeline, source)]
     if missing := [component for component in spec.components if component not in listed]:
         raise BadInput(
             f"{source} has no {' and no '.join(missing)}, which a {pipeline} needs for training.{spec.if_incomplete}"
@@ -56,6 +50,14 @@ def identify(index: dict[str, Any], source: str) -> str:
     if (found := listed[spec.denoiser][1]) != spec.denoiser_class:
         raise BadInput(f"The {spec.denoiser} of {source} is a {found}, not a {spec.denoiser_class}. {SUPPORTED}")
     return family
+
+
+def family_of(pipeline: object, source: str) -> str:
+    for name, spec in SPECS.items():
+        if pipeline in (spec.pipeline_class, *spec.sibling_pipelines):
+            return name
+    task = next((f"{task}, " for word, task in OTHER_TASKS.items() if word in str(pipeline)), "")
+    raise BadInput(f"{source} is {task}a {pipeline}, which cannot be trained here. {SUPPORTED}")
 
 
 def check_configs(model: Model) -> None:

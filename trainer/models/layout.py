@@ -12,7 +12,7 @@ from typing import Any
 from ..base.errors import BadInput
 from .headers import LFS_POINTER, describe_impostor
 
-INDEX = "model_index.json"
+INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 LORA_FILE = "pytorch_lora_weights.safetensors"
 PEFT_STEM, PEFT_CONFIG = "adapter_model.", "adapter_config.json"
 FINGERPRINT = "_fingerprint"

@@ -14,6 +14,7 @@ from torch import nn
 from ..base.errors import BadInput
 from . import Model
 from .layout import listed_components, variant_of
+from .modular_pipeline import Pipeline
 from .processors import Processor
 from .weights import BaseWeights
 
@@ -75,12 +76,15 @@ def load_pipeline(
     model: Model, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu", **given: Any
 ) -> Any:
     """The stock pipeline, with no safety checker. Components that are `given`, even as None, are not loaded."""
+    components = {
+        name: load_component(model, name, dtype, device) for name in model.spec.components if name not in given
+    }
+    if model.spec.is_modular:
+        return Pipeline(model, components | given)
     cls = getattr(importlib.import_module("diffusers"), model.pipeline_class)
     options = {name: value for name, value in model.index.items() if not _names_a_class(value)}
     options |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-    options |= {
-        name: load_component(model, name, dtype, device) for name in model.spec.components if name not in given
-    } | given
+    options |= components | given
     return cls(**{name: value for name, value in options.items() if name in inspect.signature(cls).parameters})
 
 

@@ -46,7 +46,7 @@ class Model(BaseModel):
 
     @property
     def pipeline_class(self) -> str:
-        return self.spec.pipeline_class
+        return self.spec.pipeline_of(self)
 
     @property
     def denoiser(self) -> str:

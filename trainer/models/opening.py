@@ -16,6 +16,7 @@ from .checks import check_configs, check_model, check_settings, identify
 from .headers import TensorInfo
 from .lazy import LazyTensor
 from .model import Model
+from .modular import as_classic
 from .sources import Folder, Source, locate
 
 log = logging.getLogger(__name__)
@@ -70,13 +71,13 @@ class Opener:
         vae: str | None = None,
         prediction_type: str | None = None,
     ) -> Model:
-        source = locate(location, self.cache_dir, revision)
+        source = self._locate(location, revision)
         changes: dict[str, Any] = {}
         overruled = None
         if is_single_file := bool(source.file) or layout.INDEX not in source.files_in():
             tensors, metadata = self._read_single_file(source)
             changes = prediction.scheduler_changes(tensors, metadata)
-            pipeline = locate(base_pipeline or single_file.usual_pipeline(tensors, location), self.cache_dir)
+            pipeline = self._locate(base_pipeline or single_file.usual_pipeline(tensors, location))
             self._tell(
                 logging.INFO, f"{location} is a single file: taking configs and tokenizers from {pipeline.label}"
             )
@@ -107,6 +108,9 @@ class Opener:
         )
         check_model(model)
         return model
+
+    def _locate(self, location: str, revision: str | None = None) -> Source:
+        return as_classic(locate(location, self.cache_dir, revision), self.cache_dir)
 
     def _outline(self, pipeline: Source) -> Model:
         """The pipeline's configs alone, so that what cannot be trained is refused before its weights are downloaded."""

@@ -8,6 +8,7 @@ import transformers
 from PIL.Image import Image
 
 from . import Model
+from .layout import read_json
 
 PICTURE = "<|image_pad|>"
 
@@ -21,6 +22,8 @@ class Processor:
         self.tokenizer = transformers.TokenizersBackend.from_pretrained(
             self._folder, padding_side=side, local_files_only=True
         )
+        if (file := self._folder / "chat_template.json").is_file():  # a processor's own, which tokenizers do not read
+            self.tokenizer.chat_template = read_json(file).get("chat_template")
 
     def __call__(self, text: list[str], images: list[Image] | None = None, **options: Any) -> Any:
         """Pictures as Qwen2.5-VL takes them: each one's mark in the text is repeated for each of its tokens."""

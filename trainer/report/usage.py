@@ -45,7 +45,7 @@ def loading_code(job: Job, location: str) -> str:
     source, options = location, {}
     if settings.method == "lora":
         source, options = _from_anywhere(model.source), {"revision": settings.revision, "variant": model.variant}
-        if "://" in source or model.folder(model.denoiser).is_symlink():  # put together by us
+        if "://" in source or model.folder("scheduler").is_symlink():  # put together by us
             commands.append(_fetch_command(job, "base"))
             source, options = "base", {"variant": model.variant}
     downloads = [f"# First: {' '.join(shlex.join(command).splitlines())}" for command in commands]
@@ -53,11 +53,25 @@ def loading_code(job: Job, location: str) -> str:
     dtype = "torch.float16" if model.denoiser == "unet" else "torch.bfloat16"
     keywords = "".join(f", {name}={value!r}" for name, value in options.items() if value)
     load = [f"pipe = {model.pipeline_class}.from_pretrained({source!r}{keywords}, dtype={dtype})"]
+    if model.spec.is_modular:
+        load = _modular_code(job, source, f"dtype={dtype}{keywords}")
     if settings.method == "lora":
         load.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILE!r})")
     imports = ["import torch", f"from diffusers import {model.pipeline_class}"]
     imports += ["from diffusers.utils import load_image", ""] if _references(job) else [""]
     return "\n".join([*downloads, *imports, *load, "pipe.to('cuda')", "", *_sampling_code(job)])
+
+
+def _modular_code(job: Job, source: str, keywords: str) -> list[str]:
+    """Its guidance is not an argument of the call."""
+    model, guidance = job.model, max(job.settings.validation_guidance_scale, 1.0)
+    return [
+        f"blocks = {model.pipeline_class}().blocks",
+        *(f"blocks.sub_blocks.pop({step!r})" for step in model.spec.skipped_steps),
+        f"pipe = {model.pipeline_class}(blocks, {source!r})",
+        f"pipe.load_components({keywords})",
+        *([] if model.spec.is_distilled(model) else [f"pipe.guider.guidance_scale = {guidance!r}"]),
+    ]
 
 
 def _fetch_command(job: Job, destination: str) -> list[str]:
@@ -79,7 +93,7 @@ def _sampling_code(job: Job) -> list[str]:
         "prompt": _prompt(job),
         **model.spec.size_arguments(settings.resolution, settings.resolution),
         "num_inference_steps": settings.num_inference_steps,
-        **model.spec.guidance_arguments(settings.validation_guidance_scale),
+        **({} if model.spec.is_modular else model.spec.guidance_arguments(settings.validation_guidance_scale)),
         "max_sequence_length": settings.max_sequence_length if "max_sequence_length" in model.spec.defaults else None,
     }
     arguments = [f"    {name}={value!r}," for name, value in sampling.items() if value is not None]

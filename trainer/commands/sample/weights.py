@@ -10,7 +10,7 @@ from ...base.errors import BadInput
 from ...config import Settings
 from ...models import Model, open_model
 from ...models.headers import read_header
-from ...models.layout import INDEX, LORA_FILE
+from ...models.layout import INDEX, LORA_FILE, MODULAR_INDEX
 from ...models.single_file import is_lora
 from ...models.sources import WEIGHT_SUFFIXES, locate
 from ...report.usage import MODEL_CHOICES
@@ -51,7 +51,7 @@ def find_weights(location: str, overrides: dict[str, Any], cache_dir: Path) -> W
             return Checkpoint(location, _of_run(Saved.at(store).manifest().settings, location, overrides), overrides)
     try:
         source = locate(location, cache_dir)
-        is_pipeline = not source.file and INDEX in source.files_in()
+        is_pipeline = not source.file and not {INDEX, MODULAR_INDEX}.isdisjoint(source.files_in())
         adapts = not is_pipeline and is_lora(source.tensors([source.only_file("weights", LORA_FILE)], weights=False))
     except BadInput as error:
         raise BadInput(f"{location} is not the output of a run, a checkpoint, a LoRA or a model. {error}") from None

@@ -9,9 +9,8 @@ from .. import language, patches
 from ..model import Family, Tensors
 
 
-class Flux2Klein(Family):
+class Flux2LatentFamily(Family):
     rounds_time = True
-    layers = (9, 18, 27)
 
     def encode_pixels(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         mode = vae.encode(pixels.to(vae.dtype)).latent_dist.mode().float()
@@ -19,6 +18,10 @@ class Flux2Klein(Family):
         mean, variance = vae.bn.running_mean.float(), vae.bn.running_var.float()
         tokens = (patches.pack(mode) - mean) / (variance + vae.config.batch_norm_eps).sqrt()
         return patches.unpack(tokens, like=mode), torch.zeros_like(mode)
+
+
+class Flux2Klein(Flux2LatentFamily):
+    layers = (9, 18, 27)
 
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]

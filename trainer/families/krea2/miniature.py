@@ -31,6 +31,13 @@ def qwen3_vl(layers: int, vocabulary: int) -> transformers.Qwen3VLConfig:
     )
 
 
+def damp(encoder: Any) -> None:
+    """Or so many random layers would magnify rounding."""
+    for layer in encoder.get_decoder().layers:
+        for output in (layer.self_attn.o_proj, layer.mlp.down_proj):
+            output.weight.data *= 0.1
+
+
 def miniature(kind: str) -> Any:
     """Raw reads the published layers, as the full-size model takes its model_index.json. Turbo names others."""
     layers = (1, 3, 4) if kind == "krea2-turbo" else tuple(range(2, 36, 3))
@@ -60,9 +67,7 @@ def miniature(kind: str) -> Any:
         text_encoder_select_layers=layers,
         is_distilled=kind == "krea2-turbo",
     )
-    for layer in randomised(pipeline, kind).text_encoder.language_model.layers:
-        for output in (layer.self_attn.o_proj, layer.mlp.down_proj):
-            output.weight.data *= 0.1  # or so many random layers would magnify rounding
+    damp(randomised(pipeline, kind).text_encoder)
     for name, parameter in pipeline.transformer.named_parameters():
         if "norm" in name:
             parameter.data -= 1  # its norms add the 1 themselves

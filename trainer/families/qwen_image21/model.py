@@ -42,7 +42,7 @@ class QwenImage21(QwenLatentFamily):
         return {"states": states[:, tokens["kept"][0]]}
 
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
-        return {f"{key}/{index}": value for index, row in enumerate(rows) for key, value in row.items()}
+        return language.apart(rows)
 
     def prepare(self, denoiser: Any) -> None:
         denoiser.forward = partial(forward, denoiser)
