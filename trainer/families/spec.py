@@ -142,6 +142,10 @@ class Spec:
     def check(self, model: Configs, label: str) -> None:
         """Refuse a relative that has the family's classes and cannot be trained as it is."""
 
+    def with_references(self, pixels: int, text_tokens: int, references: int) -> tuple[int, int]:
+        """The pixels and the text tokens of a sample that has so many."""
+        return pixels * (1 + references), text_tokens
+
     def activations(self, model: Configs, pixels: int, text_tokens: int, *, frozen: bool) -> tuple[float, float]:
         """The values that one picture saves for the backward pass, and those among them that are blocks' inputs."""
         inputs = (pixels / model.token_side**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))

@@ -46,7 +46,9 @@ class _Sample:
     @classmethod
     def of(cls, job: Job, work: Workload, side: int) -> Self:
         model, settings, layout = job.model, job.settings, job.layout
-        pixels, text = side**2 * (1 + len(settings.reference_data_dir)), settings.max_sequence_length
+        pixels, text = model.spec.with_references(
+            side**2, settings.max_sequence_length, len(settings.reference_data_dir)
+        )
         values, _ = model.spec.activations(model, pixels, text, frozen=bool(work.frozen))
         speed = SPEED_OF_FP32 if settings.mixed_precision == "no" else SPEED_OF_FP8 if layout.fp8_matmul else 1
         kernels = "compiled" if layout.compile else "fused" if work.is_fused and settings.compile != "off" else "eager"

@@ -77,7 +77,8 @@ class Workload:
     @classmethod
     def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]]) -> Self:
         """`pictures` are the sizes that the run trains at."""
-        pixels = max(map(math.prod, pictures)) * (1 + len(settings.reference_data_dir))
+        area, references = max(map(math.prod, pictures)), len(settings.reference_data_dir)
+        pixels, text = model.spec.with_references(area, settings.max_sequence_length, references)
         in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
         shapes = {name: {key: info.shape for key, info in model.tensors(name).items()} for name in model.spec.networks}
         sizes = {name: sum(map(math.prod, tensors.values())) for name, tensors in shapes.items()}
@@ -90,7 +91,7 @@ class Workload:
         blocks: Counter[str] = Counter()
         for key, shape in shapes[model.denoiser].items():
             blocks[model.spec.block_of(key)] += math.prod(shape)
-        activations, inputs = model.spec.activations(model, pixels, settings.max_sequence_length, frozen=bool(frozen))
+        activations, inputs = model.spec.activations(model, pixels, text, frozen=bool(frozen))
         images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
         encoders = [_layers(shapes[name]) for name in model.text_encoders if name not in in_step]
         draws = settings.validation_prompt or settings.export_prompt or settings.with_prior_preservation
@@ -107,7 +108,7 @@ class Workload:
             vae=sizes["vae"],
             vae_activations=max(pixels, settings.resolution**2) * (decoding if draws else min(decoding, ENCODING)),
             block_sizes={name: size for name, size in blocks.items() if name},
-            tokens=images * (pixels / model.token_side**2 + settings.max_sequence_length),
+            tokens=images * (pixels / model.token_side**2 + text),
             activations=images * activations,
             block_inputs=images * inputs,
             shapes=len(pictures),
