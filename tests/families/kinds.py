@@ -2,15 +2,17 @@
 
 import random
 
-from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from PIL import Image
 
 from trainer.families import SPECS
 from trainer.families.miniature import modules
 from trainer.models.checks import family_of
 
-# This pipeline takes no argument for the sizes to which it scales references, and its own would dwarf a miniature.
+# These pipelines take no argument for the sizes to which they scale references, and their own would dwarf a miniature.
 pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE, pipeline_qwenimage_edit_plus.CONDITION_IMAGE_SIZE = 32 * 32, 64 * 64
+_dimensions = pipeline_qwenimage_edit.calculate_dimensions
+pipeline_qwenimage_edit.calculate_dimensions = lambda area, ratio: _dimensions(area // 32**2, ratio)
 
 FAMILY_OF = {kind: name for name, module in modules().items() for kind in module.KINDS}
 KINDS = list(FAMILY_OF)

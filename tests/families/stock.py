@@ -70,7 +70,7 @@ class Stock:
         if "max_sequence_length" in inspect.signature(self.pipeline.__call__).parameters:
             arguments["max_sequence_length"] = self.family.settings.max_sequence_length
         usual = self.family.spec.size_arguments(width, height) | {"num_inference_steps": 3, "output_type": "pt"}
-        usual |= {"image": self.references} if self.references else {}
+        usual |= self.family.spec.reference_arguments(self.references) if self.references else {}
         return self.pipeline(generator=torch.Generator().manual_seed(0), **usual | arguments).images
 
     @torch.no_grad()

@@ -1,13 +1,17 @@
+import math
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image, ImageOps
 from torch.testing import assert_close
+from transformers import Qwen2VLImageProcessorPil
 
 from tests.families.kinds import spec_of
+from tests.families.stock import family_of
 from tests.harness import job_for, master_weights, on_ranks, train
 from tests.train.oracle import batches_of, stock_pipeline
 from trainer import cli
@@ -74,6 +78,24 @@ def test_the_planner_counts_a_reference_as_it_does_as_many_more_pixels(settings,
     assert Workload.of_job(edit).activations == Workload.of_job(wide).activations
 
 
+@pytest.mark.parametrize("kind", ["qwen-edit", "qwen-edit-first"])
+def test_the_planner_counts_the_tokens_of_a_reference_that_is_scaled(miniature, monkeypatch, kind):
+    """At the sizes that the pipelines really scale to, which other tests shrink."""
+    monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 1024**2)
+    monkeypatch.setattr(pipeline_qwenimage_edit_plus, "CONDITION_IMAGE_SIZE", 384**2)
+    family, reference = family_of(miniature(kind)), Image.new("RGB", (512, 512))
+    seen = Qwen2VLImageProcessorPil(max_pixels=2**24)(family.as_seen(reference)).image_grid_thw.prod() // 4
+    pixels, text = family.spec.with_references(512**2, 100, 1)
+    assert pixels == 512**2 + math.prod(family.fit_reference(reference).size)
+    assert text - 100 == pytest.approx(seen, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["qwen-edit"])
+def test_a_smaller_result_leaves_a_scaled_reference_as_large(settings, pairs, kind):
+    small, large = (job_for(**settings(kind, resolution=side, **pairs)) for side in (32, 64))
+    assert Workload.of_job(small).tokens + (64**2 - 32**2) / 8**2 == Workload.of_job(large).tokens > 1024**2 / 8**2
+
+
 @pytest.mark.parametrize("kind", ["flux_kontext", "flux2-dev", "qwen-edit", "flux3"])
 def test_an_edit_resumes_exactly_and_notices_a_changed_reference(settings, pairs, tmp_path, kind):
     job = settings(kind, rank=4, random_flip=True, **pairs)
@@ -90,7 +112,7 @@ def test_an_edit_resumes_exactly_and_notices_a_changed_reference(settings, pairs
     assert any(not torch.equal(other[name], whole[name]) for name in whole)
 
 
-@pytest.mark.parametrize("kind", ["flux_kontext", "flux2", "qwen-edit", "flux3", "flux3-distilled"])
+@pytest.mark.parametrize("kind", ["flux_kontext", "flux2", "qwen-edit", "qwen-edit-first", "flux3", "flux3-distilled"])
 def test_previews_and_sample_are_the_stock_pipelines_edit(settings, pairs, tmp_path, kind):
     unseen = tmp_path / "unseen.png"
     Image.open(tmp_path / "after/a.png").crop((0, 0, 64, 64)).save(unseen)

@@ -20,6 +20,7 @@ NAMES = (
     "qwen_image21",
     "qwen_edit",
     "flux3",
+    "qwen_edit_first",
 )
 SPECS: dict[str, Spec] = {name: import_module(f".{name}.spec", __name__).SPEC for name in NAMES}
 

@@ -139,6 +139,10 @@ class Spec:
         """How it is asked for a picture of just this size."""
         return {"width": width, "height": height}
 
+    def reference_arguments(self, pictures: list[Any]) -> dict[str, Any]:
+        """How it is given an edit's references, along with a prompt."""
+        return {"image": pictures}
+
     def check(self, model: Configs, label: str) -> None:
         """Refuse a relative that has the family's classes and cannot be trained as it is."""
 

@@ -100,7 +100,7 @@ class StockSampler:
             raise BadInput(f"{self._spec.title} takes no --negative_prompt. Leave it out.")
 
     def start_from(self, references: list[Image.Image]) -> None:
-        self._references = {"image": references}
+        self._references = self._spec.reference_arguments(references)
 
     def draw(self, prompt: str, seed: int, size: tuple[int, int], steps: int, guidance: float) -> Image.Image:
         try:

@@ -23,6 +23,7 @@ PICTURE = "Picture {}: <|vision_start|><|image_pad|><|vision_end|>"
 
 class QwenEdit(QwenImage):
     sees_references = True
+    label = PICTURE
 
     @property
     def vae_dtype(self) -> torch.dtype:
@@ -32,12 +33,16 @@ class QwenEdit(QwenImage):
     def fit_reference(self, picture: Image) -> Image:
         return _with_area(picture, stock.VAE_IMAGE_SIZE)
 
+    def as_seen(self, picture: Image) -> Image:
+        """A reference at the size in which the text encoder is shown it."""
+        return _with_area(picture, stock.CONDITION_IMAGE_SIZE)
+
     def tokenize_edit(self, encoder: str, tokenizer: Any, prompt: str, references: Sequence[Image]) -> Tensors:
         words, limit = tokenizer.tokenizer, self.settings.max_sequence_length
         if len(ids := words(prompt).input_ids) > limit:
             prompt = words.decode(ids[:limit])
-        labels = "".join(PICTURE.format(number) for number, _ in enumerate(references, 1))
-        pictures = [_with_area(picture, stock.CONDITION_IMAGE_SIZE) for picture in references]
+        labels = "".join(self.label.format(number) for number, _ in enumerate(references, 1))
+        pictures = list(map(self.as_seen, references))
         inputs = tokenizer(text=[OPENING + labels + prompt + CLOSING], images=pictures, return_tensors="pt")
         return {key: inputs[key] for key in ("input_ids", "attention_mask", "pixel_values", "image_grid_thw")}
 

@@ -9,7 +9,7 @@ class QwenEditSpec(QwenImageSpec):
     title = "Qwen-Image-Edit 2509 and 2511"
     pipeline_class = "QwenImageEditPlusPipeline"
     sibling_pipelines = ()
-    reference_frames = (1, 2, 3)
+    reference_frames: tuple[int, ...] = (1, 2, 3)
     needs_references = True
     draws_batches = False
     seen_pixels = 384**2
