@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from tests.families.stock import PROMPTS, Stock
 from tests.harness import job_for, on_ranks
 from tests.models.stock import edit_json
 from tests.train.oracle import batches_of
+from trainer.base.errors import BadInput
+from trainer.base.storage import scratch
 from trainer.engine import state
 from trainer.engine.world import World
 from trainer.families.model import family_for
@@ -112,3 +115,27 @@ def test_an_encoder_that_does_not_fit_is_read_by_one_rank_of_each_node(settings,
     torch.testing.assert_close(encoded, (expected, expected), rtol=0, atol=1e-6)
     assert list(reads) == passes
     assert 0 < kept[0] * expected["text/states"][0].nbytes <= 3 * 64 * 16 * 4 < expected["text/states"].nbytes
+
+
+def encoded_with_room_on_disk(job, free, by_layer):
+    """Only the second rank's node is short of it. Returns the refusal, and how many of T5's answers were written."""
+    world = dataclasses.replace(World.join(), local_rank=0)
+    job = job.model_copy(update={"cache_dir": job.cache_dir / str(world.rank)})
+    if by_layer:
+        text.BESIDE_WEIGHTS, text.room_on = 100, lambda device: 1000
+    if world.rank:
+        scratch.shutil.disk_usage = lambda folder: SimpleNamespace(total=10**9, free=free)
+    with pytest.raises(BadInput) as refusal:
+        family, captions = family_for(job.model, job.settings), map(str, range(30))
+        text.Prompts(job, family, Runtime(world, 2, threading.Event()), captions)
+    return str(refusal.value), sorted(len(list(folder.iterdir())) for folder in job.cache_dir.glob("text/*"))
+
+
+@pytest.mark.families
+@pytest.mark.parametrize(("by_layer", "written"), [(False, 16), (True, 20)])
+def test_captions_that_would_fill_a_nodes_disk_are_refused_after_a_few(settings, by_layer, written):
+    """There is room for all of CLIP's answers, and for five of T5's."""
+    first, second = on_ranks(2, encoded_with_room_on_disk, job_for(2, **settings()), 5 * 64 * 16 * 4, by_layer)
+    assert first == second
+    assert re.search(rf"{30 - written} more prompts \(text_encoder_2\) needs .*--work_dir", first[0])
+    assert first[1] == [written, 30]

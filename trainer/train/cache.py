@@ -1,9 +1,10 @@
 """Tensors that are computed once, by one rank, and kept on every node's disk under a key made from their inputs."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from statistics import mean
 from typing import TypeVar
 
 import safetensors.torch
@@ -12,6 +13,7 @@ import torch
 from ..base.console import progress
 from ..base.errors import BadInput
 from ..base.storage import open_store
+from ..base.storage.scratch import require_space
 from ..families.model import Tensors
 from .runtime import Runtime
 
@@ -19,6 +21,8 @@ T = TypeVar("T")
 
 IN_MEMORY = 64
 """Entries that stay in memory, which covers a subject's photos and prompts. The rest come from the page cache."""
+SAMPLE = 16
+"""Entries from whose size that of the others is foretold. Unpadded prompts differ."""
 
 
 class Cache:
@@ -36,13 +40,26 @@ class Cache:
 
     def fill(self, label: str, items: Mapping[str, T], compute: Callable[[T], Tensors], runtime: Runtime) -> None:
         """Share the work out among the ranks, and the results among the nodes. Collective."""
-        world = runtime.world
+        world, keys = runtime.world, list(items)
         with progress(label, len(items), unit="item") as meter, torch.no_grad():
-            for turn in runtime.chunks(list(items)):
+            for number, turn in enumerate(runtime.chunks(keys)):
                 entries = {key: _serialise(compute(items[key])) for key in turn[world.rank :: world.size]}
                 self._write(runtime.spread(entries))
                 meter.advance(len(turn))
+                self._require_room(label, keys, range(number * world.size, (number + 1) * world.size), runtime)
         world.barrier()
+
+    def _require_room(self, label: str, keys: Sequence[str], written: range, runtime: Runtime) -> None:
+        """Once a `SAMPLE` has been written, refuse now what would fill the disk later. Collective."""
+
+        def check() -> None:
+            size = mean(self._path(key).stat().st_size for key in keys[:SAMPLE])
+            left = sum(not self._path(key).exists() for key in keys)
+            require_space(self._folder, int(size * left), f"the cache of {left:,} more {label.lower()}", "--work_dir")
+
+        if SAMPLE - 1 in written and written.stop < len(keys):
+            runtime.world.barrier()
+            runtime.world.on_every_rank(lambda: check() if runtime.world.is_node_leader else None)
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{_digest(key)}.safetensors"

@@ -82,6 +82,7 @@ class PromptCache(Cache):
                 for turn, _ in enumerate(chunk[:: len(leaders)]):  # one at a time, since every rank receives them
                     self._write(runtime.spread({key: _serialise(entry) for key, entry in made[turn : turn + 1]}))
                 meter.advance(len(chunk))
+                self._require_room(label, keys, range(start, start + len(chunk)), runtime)
         world.barrier()
 
 
