@@ -132,6 +132,25 @@ def test_a_run_is_left_to_a_living_node_and_taken_from_a_dead_one(runs_file, wor
     assert ending.result()[0] == 0 and (tmp_path / "out-0" / LORA).exists()
 
 
+@pytest.mark.parametrize("where", ["folder", "zip in a bucket"])
+def test_a_finished_run_may_lose_its_photos_but_not_get_others(runs_file, workers, photos, bucket, tmp_path, where):
+    own, inbox = shutil.copytree(photos, tmp_path / "own"), open_store(bucket.url("in"))
+
+    def again():
+        if own.exists():
+            inbox.upload("own.zip", Path(shutil.make_archive(own, "zip", own)))
+        return batch(runs_file(instance_data_dir=str(own) if where == "folder" else inbox.url("own.zip"), **short))
+
+    short = {"max_train_steps": 1}
+    assert again()[0] == 0
+    min(own.glob("*.png")).unlink()
+    code, said = again()
+    assert code == 2 and "photos" in said
+    shutil.rmtree(own)
+    inbox.delete(["own.zip"])
+    assert again()[0] == 0
+
+
 def test_shared_class_images_are_drawn_once(runs_file, workers, tmp_path):
     prior = {"with_prior_preservation": True, "class_prompt": "a toy", "num_class_images": 2, "max_train_steps": 1}
     assert batch(runs_file({"seed": 1}, {"seed": 2}, class_data_dir=str(tmp_path / "class"), **prior))[0] == 0

@@ -43,7 +43,8 @@ def test_a_claim_costs_the_same_in_any_batch(runs_file, bucket, requests, monkey
         source = RunSource(runs_file(*outputs), {})
         for number, run in enumerate(source.read()[:finished]):
             files = {RECORD: Record(run="run", state="finished").encode(), LORA: b""}
-            put(bucket, f"{size}-{finished}/{number}", files | {request.REQUEST: request._digest(run.settings)})
+            put(bucket, f"{size}-{finished}/{number}", files)
+            request.note_request(open_store(run.output_dir), run.settings)
         requests.clear()
         runs = backlog.Backlog(source, StopFlag(), wait=0, retry_failed=False)
         while not runs._ready:
