@@ -1,5 +1,6 @@
 """The real client, offline and against a stand-in on loopback."""
 
+import contextlib
 import json
 import logging
 import os
@@ -183,7 +184,8 @@ def terminate_client_and_service(reporter):
     """As Slurm does, which signals every process of a job."""
     client = psutil.Process(reporter._trackers[0]._client.pid)
     for process in (client, *client.children(recursive=True)):
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # a child that the client has just waited for
+            process.terminate()
 
 
 def test_sigterm_to_every_process_loses_no_row_and_marks_the_run_preempted(paper_job, server, monkeypatch):
