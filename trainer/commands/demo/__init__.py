@@ -15,6 +15,7 @@ from ...config import Parser, Settings
 from ...data import Subject, gather_subjects
 from ...families import demo_family
 from ...parsing import parse
+from ...plan import distilled
 from ...state.record import read_record
 from ..train import launch
 from .pictures import draw_subject
@@ -70,6 +71,8 @@ def main(argv: Sequence[str]) -> int:
     if settings.pretrained_model_name_or_path == MADE_HERE:
         base = import_module(f"...families.{demo_family()}.demo", __package__).write_base(work_dir / MODEL)
         settings = settings.replace(pretrained_model_name_or_path=str(base))
+        # It takes no guidance, and so passes for a distilled model.
+        distilled.log.addFilter(lambda record: MODEL not in record.getMessage())
     if code := launch(settings):
         return code
 
