@@ -8,5 +8,5 @@ from .inspection import describe
 from .lengths import warn_of_long_prompts
 from .references import open_reference, preview_references, reference_views
 from .subjects import Photo, Subject
+from .triggers import trigger_phrase, with_trigger_in_prompts
 from .views import View
-from .wording import trigger_phrase, with_trigger_in_prompts

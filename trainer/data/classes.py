@@ -19,7 +19,7 @@ from .kohya import Numbered, numbered_folders
 from .subjects import Photo
 from .summary import count, some, warn_of_skipped
 from .survey import Survey, place
-from .wording import has_placeholder
+from .triggers import has_placeholder
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from ..base.seeds import derive_seed
 from ..config import Settings
 from .subjects import Photo, Subject
+from .triggers import orders
 from .views import Size, View, buckets, nearest
-from .wording import orders
 
 # Random crops come from this many positions, so that every latent can be cached. It is odd, to include the middle.
 CROPS = 9

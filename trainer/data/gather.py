@@ -22,7 +22,7 @@ from .references import with_references
 from .subjects import Photo, Subject
 from .summary import count, some, summarise, warn_of_skipped
 from .survey import Survey, place
-from .wording import is_changed_by_prefix, with_trigger
+from .triggers import is_changed_by_prefix, with_trigger
 
 log = logging.getLogger(__name__)
 

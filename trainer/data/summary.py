@@ -8,8 +8,8 @@ from pathlib import Path
 from ..config import Settings
 from .folders import Listing
 from .subjects import Photo, Subject
+from .triggers import untrained_words
 from .views import buckets, nearest
-from .wording import untrained_words
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from ..cluster.placement import Placement
 from ..cluster.sharing import workers_per_gpu
 from ..config import Settings
 from ..data import Subject
-from ..data.wording import orders
+from ..data.triggers import orders
 from ..models import Model
 from .hardware import Hardware
 

@@ -16,9 +16,9 @@ from ..families.model import Family, Tensors
 from ..job import Job
 from ..models.loading import load_component
 from .cache import IN_MEMORY, Cache, _serialise, require_finite
+from .encoder_input import EncoderInput, of_edits
 from .encoders import Encoder
 from .runtime import Runtime, release_memory, version_of
-from .wording import Wording, of_edits
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Prompts:
     def __init__(self, job: Job, family: Family, runtime: Runtime, prompts: Iterable[str]) -> None:
         """Encode all that the run will need, with one encoder at a time on the GPU and none afterwards. Collective."""
         model, sees = job.model, family.sees_references
-        wanted = {each.key: each for each in (of_edits(job) if sees else map(Wording, prompts))}
+        wanted = {each.key: each for each in (of_edits(job) if sees else map(EncoderInput, prompts))}
         folder = (photo_cache(job.settings, job.cache_dir) if sees else job.cache_dir) / "text"
         self._job, self._family, self._caches = job, family, []
         for name in model.text_encoders:
@@ -51,7 +51,7 @@ class Prompts:
         job, keys = self._job, prompts
         if self._family.sees_references:
             shown = [(view.photo.references, view.flip) for view in views] or repeat((job.preview_references, False))
-            keys = [Wording.of_edit(prompt, *each, job).key for prompt, each in zip(prompts, shown, strict=False)]
+            keys = [EncoderInput.of_edit(prompt, *each, job).key for prompt, each in zip(prompts, shown, strict=False)]
         rows = [{name: value for cache in self._caches for name, value in cache.get(key).items()} for key in keys]
         return self._family.collate(rows)
 
@@ -87,7 +87,7 @@ class PromptCache(Cache):
 
 
 def _fill(
-    cache: PromptCache, prompts: dict[str, Wording], job: Job, name: str, family: Family, runtime: Runtime
+    cache: PromptCache, prompts: dict[str, EncoderInput], job: Job, name: str, family: Family, runtime: Runtime
 ) -> None:
     world, label = runtime.world, f"Prompts ({name})"
     tokenizer = load_component(job.model, family.spec.tokenizer_of(name), family.dtype, world.device)
@@ -117,11 +117,13 @@ def room_on(device: torch.device) -> int:
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
 
 
-def _tokens(family: Family, name: str, tokenizer: Any, text: Wording) -> Tensors:
+def _tokens(family: Family, name: str, tokenizer: Any, text: EncoderInput) -> Tensors:
     return {f"{name}/{key}": value[0] for key, value in family.tokenize(name, tokenizer, [text.prompt]).items()}
 
 
-def _encode(family: Family, name: str, tokenizer: Any, encoder: Any, device: torch.device, text: Wording) -> Tensors:
+def _encode(
+    family: Family, name: str, tokenizer: Any, encoder: Any, device: torch.device, text: EncoderInput
+) -> Tensors:
     tokens = family.tokenize_edit(name, tokenizer, text.prompt, [view.pixels() for view in text.references])
     features = family.encode_text(name, encoder, {key: value.to(device) for key, value in tokens.items()})
     advice = "Check that its files are intact, and use --mixed_precision bf16 in place of fp16."

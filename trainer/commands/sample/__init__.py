@@ -21,7 +21,7 @@ from ...models.checks import require_references_fit
 from .destination import Destination
 from .prompts import read_prompts, with_trigger
 from .scoring import Files, find_pictures, score
-from .weights import Loose, Weights, find_weights
+from .weights import LooseWeights, TrainedWeights, find_weights
 
 OVERRIDES = {
     "pretrained_model_name_or_path": "The base model of a LoRA. A run and its checkpoints know theirs, until it moves.",
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     overrides = {name: value for name in names if (value := getattr(arguments, name))}
     weights = find_weights(arguments.weights, overrides, cache_dir)
     prompts = with_trigger(prompts, weights.settings)
-    if scoring and isinstance(weights, Loose) and not arguments.instance_data_dir:
+    if scoring and isinstance(weights, LooseWeights) and not arguments.instance_data_dir:
         raise BadInput(f"{arguments.weights} does not say what it was trained on. --score needs --instance_data_dir.")
 
     with tempfile.TemporaryDirectory(dir=cache_dir, prefix="sample-") as scratch:
@@ -125,7 +125,7 @@ def _path(text: str) -> Path:
 
 
 def _generate(
-    weights: Weights, prompts: list[str], arguments: Namespace, cache_dir: Path, scratch: Path
+    weights: TrainedWeights, prompts: list[str], arguments: Namespace, cache_dir: Path, scratch: Path
 ) -> tuple[Files, dict[str, list[str]]]:
     """By prompt, the pictures' copies in `scratch`, and where they are kept."""
     if arguments.lora_scale is not None and weights.settings.method != "lora":

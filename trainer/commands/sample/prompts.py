@@ -7,7 +7,7 @@ from ...base.errors import BadInput
 from ...config import Settings
 from ...config.text import MIB, read_text
 from ...data.captions import tidy
-from ...data.wording import spelled_out
+from ...data.triggers import spelled_out
 from .weights import UNNAMED
 
 STRUCTURED = (".json", ".jsonl", ".toml", ".yaml", ".yml", ".csv", ".tsv")

@@ -30,7 +30,7 @@ Opened = tuple[Model, Path | None]
 
 
 @dataclass(frozen=True)
-class Weights(ABC):
+class TrainedWeights(ABC):
     location: str
     settings: Settings
     overrides: dict[str, Any]
@@ -40,15 +40,17 @@ class Weights(ABC):
         """The files may be in `scratch`."""
 
 
-def find_weights(location: str, overrides: dict[str, Any], cache_dir: Path) -> Weights:
+def find_weights(location: str, overrides: dict[str, Any], cache_dir: Path) -> TrainedWeights:
     """Reads records and headers, and no weights."""
     is_prefix = storage.is_remote(location) and not location.lower().endswith(WEIGHT_SUFFIXES)
     if is_prefix or Path(location).expanduser().is_dir():
         store = storage.open_with_retries(location)
         if record := read_record(store):
-            return Run(location, _of_run(record.settings, location, overrides), overrides, record.state)
+            return RunWeights(location, _of_run(record.settings, location, overrides), overrides, record.state)
         if MANIFEST in store.list(MANIFEST) or store.list("shard-0"):
-            return Checkpoint(location, _of_run(Saved.at(store).manifest().settings, location, overrides), overrides)
+            return CheckpointWeights(
+                location, _of_run(Saved.at(store).manifest().settings, location, overrides), overrides
+            )
     try:
         source = locate(location, cache_dir)
         is_pipeline = not source.file and not {INDEX, MODULAR_INDEX}.isdisjoint(source.files_in())
@@ -62,11 +64,11 @@ def find_weights(location: str, overrides: dict[str, Any], cache_dir: Path) -> W
     # Settings must name photos, which only --score looks at.
     values = {"output_dir": "samples", "instance_data_dir": location, "instance_prompt": UNNAMED}
     values["pretrained_lora_name_or_path" if adapts else BASE] = location
-    return Loose(location, Settings(**values | overrides), overrides)
+    return LooseWeights(location, Settings(**values | overrides), overrides)
 
 
 @dataclass(frozen=True)
-class Run(Weights):
+class RunWeights(TrainedWeights):
     state: str
 
     def open(self, cache_dir: Path, scratch: Path) -> Opened:
@@ -79,7 +81,7 @@ class Run(Weights):
         return _open_export(self.location, self.settings, cache_dir)
 
 
-class Checkpoint(Weights):
+class CheckpointWeights(TrainedWeights):
     def open(self, cache_dir: Path, scratch: Path) -> Opened:
         named = self.overrides.keys() & {BASE, "work_dir", *MODEL_CHOICES} - {"prediction_type"}
         chosen = self.settings.model_dump(include=named | set(export.BASE_MODEL), exclude_none=True)
@@ -87,7 +89,7 @@ class Checkpoint(Weights):
         return _open_export(str(scratch), self.settings, cache_dir)
 
 
-class Loose(Weights):
+class LooseWeights(TrainedWeights):
     """An export or a download, which has no run's settings with it."""
 
     def open(self, cache_dir: Path, scratch: Path) -> Opened:
