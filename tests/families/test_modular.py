@@ -14,6 +14,7 @@ from tests.families.test_against_pipelines import assert_same_call
 from tests.harness import job_for, master_weights, train
 from tests.models.conftest import hub  # noqa: F401
 from tests.models.stock import opened
+from tests.train.test_sharding import compile_without_generating_code
 from trainer import cli
 from trainer.base.errors import BadInput
 from trainer.base.seeds import derive_seed
@@ -125,3 +126,12 @@ def test_the_references_blocks_may_go_unused_under_zero(settings, stage):
     plain = train(**settings("flux3", "plain", **job, zero_stage=0, train_batch_size=4))
     sharded = train(2, **settings("flux3", "sharded", **job, zero_stage=stage, gradient_accumulation_steps=2))
     assert_close(master_weights(sharded), master_weights(plain), rtol=0, atol=1e-5)
+
+
+def test_compiled_blocks_train_and_preview_as_plain_ones_do(settings):
+    job = PREVIEWS | {"rank": 4, "seed": 0, "max_train_steps": 2, "adam_epsilon": 1e-3}
+    plain = train(**settings("flux3", "plain", **job))
+    compiled = train(**settings("flux3", "compiled", **job, compile="on"), before=compile_without_generating_code)
+    assert_close(master_weights(compiled), master_weights(plain), rtol=0, atol=1e-5)
+    ours, theirs = (np.asarray(Image.open(max(each.glob("samples/*/*.png"))), int) for each in (compiled, plain))
+    assert np.abs(ours - theirs).max() <= 1
