@@ -15,7 +15,7 @@ from ...config import Parser, Settings
 from ...data import Subject, gather_subjects
 from ...families import demo_family
 from ...parsing import parse
-from ...plan import distilled
+from ...plan import distilled, unused
 from ...state.record import read_record
 from ..train import launch
 from .pictures import draw_subject
@@ -60,6 +60,7 @@ def main(argv: Sequence[str]) -> int:
     work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
     if settings.instance_data_dir == MADE_HERE:
         settings = settings.replace(instance_data_dir=str(draw_subject(work_dir / "demo-photos")))
+        _silence(unused.log, "--center_crop")  # a default, for the user's own photos
     _refuse_users_sheet(settings.output_dir)
     subject = _checked_subject(settings, cache_dir)
     if settings.pretrained_model_name_or_path == MADE_HERE:
@@ -71,8 +72,7 @@ def main(argv: Sequence[str]) -> int:
     if settings.pretrained_model_name_or_path == MADE_HERE:
         base = import_module(f"...families.{demo_family()}.demo", __package__).write_base(work_dir / MODEL)
         settings = settings.replace(pretrained_model_name_or_path=str(base))
-        # It takes no guidance, and so passes for a distilled model.
-        distilled.log.addFilter(lambda record: MODEL not in record.getMessage())
+        _silence(distilled.log, MODEL)  # it takes no guidance, and so passes for a distilled model
     if code := launch(settings):
         return code
 
@@ -82,6 +82,11 @@ def main(argv: Sequence[str]) -> int:
     open_with_retries(settings.output_dir).write(SHEET, sheet.getvalue())
     log.info("The photos, and the model's pictures before and after: %s/%s", settings.output_dir.rstrip("/"), SHEET)
     return Exit.FINISHED
+
+
+def _silence(logger: logging.Logger, about: str) -> None:
+    """The demo's own choices are nothing to warn its user of."""
+    logger.addFilter(lambda record: about not in record.getMessage())
 
 
 def _photos_per_pass(settings: Settings) -> int:
