@@ -3,6 +3,7 @@
 import accelerate
 import numpy as np
 import pytest
+from diffusers.hooks.group_offloading import _is_group_offload_enabled
 
 from tests.families.kinds import FIRST_KINDS, least_references
 from tests.families.stock import HEIGHT, WIDTH, family_of
@@ -26,5 +27,6 @@ def test_a_layer_at_a_time_draws_the_same_picture(miniature, tmp_path, monkeypat
         if references := least_references(family.spec):
             sampler.start_from(references["image"])
         pictures.append(np.array(sampler.draw("sks", 0, (WIDTH, HEIGHT), 2, 4.0)))
-    assert all(each.is_meta for each in getattr(offloaded._pipeline, family.model.denoiser).parameters())
+    denoiser = getattr(offloaded._pipeline, family.model.denoiser)
+    assert all(each.is_meta for each in denoiser.parameters()) or _is_group_offload_enabled(denoiser)  # if modular
     assert np.array_equal(*pictures)
