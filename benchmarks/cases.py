@@ -121,7 +121,7 @@ CASES = {
     ),
     "flux-lora-11gb": Case(
         "flux",
-        FLUX_LORA | PICTURES | {"gpu_memory": 11},
+        FLUX_LORA | PICTURES | {"gpu_memory": 11, "zero_stage": 3, "offload_param_device": "cpu"},
         prior=True,
         whole=True,
         steps=6,

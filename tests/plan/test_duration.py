@@ -27,15 +27,25 @@ def test_a_step_is_predicted_within_15_percent(plan, tmp_path, name):  # noqa: F
     assert step_seconds(job, Workload.of_job(job)) == pytest.approx(result["seconds_per_step"], rel=0.15)
 
 
-def test_the_whole_job_is_predicted_part_by_part(full_size, photos, tmp_path, capsys):
+@pytest.mark.parametrize("name", ["flux-job", "flux-job-cold"])
+def test_the_whole_job_is_predicted_part_by_part(full_size, photos, tmp_path, capsys, name):
     flags = [f"--config={jobs.EXAMPLE}", "--max_train_steps=200", "--gpu_memory=79", f"--work_dir={tmp_path}"]
     flags += [f"--pretrained_model_name_or_path={full_size('flux')}"]
     assert (
         cli.main(["plan", "--json", *flags, f"--instance_data_dir={jobs.mixed_shapes(photos, tmp_path / 'in')}"]) == 0
     )
-    predicted, measured = json.loads(capsys.readouterr().out)["seconds"], MEASURED["flux-job-cold"]
+    planned, measured = json.loads(capsys.readouterr().out), MEASURED[name]
+    predicted = planned["seconds"]
+    assert measured["peak_gpu_gib"] <= planned["memory"]["gpu_peak_gib"] <= 1.1 * measured["peak_gpu_gib"]
     assert sum(predicted.values()) == pytest.approx(measured["seconds"], rel=0.15)
     assert predicted == pytest.approx(measured["parts"], rel=0.15, abs=0.5)  # a job logs whole seconds
+
+
+def test_a_step_at_three_resolutions_is_predicted_within_15_percent(plan):  # noqa: F811
+    job = plan("flux", 79, rank=16, resolution=1024, smaller_resolutions=(512, 768), max_train_steps=60)
+    assert step_seconds(job, Workload.of_job(job)) == pytest.approx(
+        MEASURED["flux-mixed"]["seconds_per_step"], rel=0.15
+    )
 
 
 def test_the_plan_of_a_batch_totals_its_runs_and_one_start(full_size, photos, tmp_path, capsys):

@@ -26,9 +26,9 @@ HOST_SECONDS_PER_BLOCK = 0.007
 UPDATE_SECONDS_PER_WEIGHT = {"fp32": 18e-12, "lean": 7.5e-12}
 ZERO_OVERHEAD = 1.12
 
-LAUNCH_SECONDS = 7.0
-READING_RATE = 12e9
-"""Bytes a second, from the page cache."""
+LAUNCH_SECONDS = 14.0
+READING_RATE = 7e9
+"""Bytes a second, from the page cache. Both depend on the host, and the fastest that we met halved the start."""
 WARM_UP_SECONDS, RECORDING_SECONDS, COMPILING_SECONDS = 2.5, 0.45, 21.0
 """Once; and the other two for each shape."""
 ENCODING_SECONDS, DECODING_SECONDS = 0.08, 0.25
