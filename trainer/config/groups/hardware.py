@@ -34,7 +34,7 @@ class HardwareSettings(Group):
     """Let fp32 matrix products round their inputs to TF32, on Ampere and later."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Compile the denoiser's blocks. auto does so on a GPU when the run is long enough to repay it. off also
-    turns off CUDA graphs."""
+    turns off fused kernels and CUDA graphs."""
     gpu_memory: PositiveFloat | None = None
     """GiB to use on each GPU (default: all of it). With `plan`, describes GPUs that this machine lacks."""
     host_memory: PositiveFloat | None = None
