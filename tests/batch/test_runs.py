@@ -112,6 +112,15 @@ def test_an_empty_value_never_passes_for_the_top_levels(runs_file):
         read(runs_file(**top, sweep={"caption_prefix": [None, "blue,"]}))
 
 
+@pytest.mark.parametrize("naming", [{}, {"hub_model_id": "me/dog"}], ids=str)
+def test_two_runs_never_push_to_one_repository(runs_file, naming):
+    entries = {"output_dir": "a/lora", "seed": 1}, {"output_dir": "b/lora", "seed": 2}
+    assert len(read(runs_file(*entries, push_to_hub=True, hub_model_id="me/dog-{seed}"))) == 2
+    assert len(read(runs_file(*entries))) == 2
+    with pytest.raises(BadInput, match=r"already the Hub repository of .* run 1"):
+        read(runs_file(*entries, push_to_hub=True, **naming))
+
+
 def test_a_placeholder_that_would_not_be_filled_is_refused(runs_file):
     entries = ({"class_prompt": "dog", "class_data_dir": name} for name in ("{old}/${HOME}", "class/{class_prompt}"))
     plain, templated = read(runs_file(*entries))

@@ -7,6 +7,7 @@ from ...base.storage import is_remote, local_copy
 from ...base.storage.many import open_one_of_many
 from ...base.storage.scratch import cache_folder
 from ...config.choices import Choices
+from ...models.pushing import repository
 from ...parsing.runs import Run, read_runs
 from ...plan.reuse import OUTSIDE_THE_ENGINE
 
@@ -66,20 +67,23 @@ def _is_config(key: str) -> bool:
 
 
 def _without_clashes(runs: list[Run]) -> list[Run]:
-    """An output is the first run's that names it."""
+    """An output, or a repository on the Hub, is the first run's that names it."""
     owners: dict[str, Run] = {}
 
     def checked(run: Run) -> Run:
         if not run.output_dir:
             return run
         try:
-            owner = owners.setdefault(open_one_of_many(run.output_dir).url(), run)
+            places = {open_one_of_many(run.output_dir).url(): (run.output_dir, "output", "output_dir")}
         except BadInput as error:
             return Run(run.name, None, None, str(error))
-        if owner is run:
-            return run
-        advice = "Give each its own: output_dir may name a setting, as in out/dog-{learning_rate}."
-        return Run(run.name, None, None, f"{run.output_dir} is already the output of {owner.name}. {advice}")
+        if run.settings and run.settings.push_to_hub:
+            places[repository(run.settings)] = repository(run.settings), "Hub repository", "hub_model_id"
+        for key, (name, kind, setting) in places.items():
+            if (owner := owners.setdefault(key, run)) is not run:
+                advice = f"Give each its own: {setting} may name a setting, as in out/dog-{{learning_rate}}."
+                return Run(run.name, None, None, f"{name} is already the {kind} of {owner.name}. {advice}")
+        return run
 
     return [checked(run) for run in runs]
 
