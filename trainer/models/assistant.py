@@ -1,7 +1,6 @@
 """The LoRA that undoes a model's distillation while it is trained."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,19 +8,13 @@ from ..base.errors import BadInput
 from .layout import LORA_FILE
 from .lora import Adapter, read_adapters
 from .model import Model
-from .peft_config import PeftConfig
 from .sources import locate
 
 
 def read_assistant(location: str, model: Model, cache_dir: Path) -> dict[str, Adapter]:
     """Its adapters, by the path of their layer in the denoiser. It may be in any format that a run can start from."""
     source = locate(location, cache_dir)
-    path = source.only_file("LoRA", usual=LORA_FILE)
-    tensors = source.tensors([path], weights=True)
-    try:
-        adapters = read_adapters(tensors, PeftConfig.of(source, path), model, source.label)
-    except (ValueError, TypeError, AttributeError, re.error) as error:
-        raise BadInput(f"{source.label} is damaged: {error}. Download it again.") from None
+    adapters = read_adapters(source, source.only_file("LoRA", usual=LORA_FILE), model)
     for name, adapter in adapters.items():
         if not name.startswith(f"{model.denoiser}.") or len(adapter.shape) != 2:
             raise BadInput(

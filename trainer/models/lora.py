@@ -26,7 +26,7 @@ from .kohya import Layer, flatten, kohya_layers, layers
 from .layout import LORA_FILE
 from .model import InitialLora, Model
 from .peft_config import PeftConfig
-from .sources import locate
+from .sources import Source, locate
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +62,7 @@ class Adapter:
 def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
     source = locate(str(settings.pretrained_lora_name_or_path), cache_dir)
     path = source.only_file("LoRA", usual=LORA_FILE)
-    tensors = source.tensors([path], weights=True)
-    try:
-        adapters = read_adapters(tensors, PeftConfig.of(source, path), model, source.label)
-    except (ValueError, TypeError, AttributeError, re.error) as error:
-        raise BadInput(f"{source.label} is damaged: {error}. Download it again.") from None
+    adapters = read_adapters(source, path, model)
     theirs, ours = prediction.stated(source.metadata(path)), prediction.stated(prediction.as_metadata(model))
     if theirs and ours and theirs != ours and not settings.prediction_type:
         log.warning(
@@ -85,13 +81,21 @@ def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
         _write(folder / LORA_FILE, adapters, rank, alpha, settings.seed)
 
     recipe = ({name: adapter.scale for name, adapter in adapters.items()}, rank, alpha, settings.seed)
-    folder = make_once(cache_dir, recipe, [info.file for info in tensors.values()], make)
+    folder = make_once(cache_dir, recipe, [info.file for info in source.tensors([path], weights=True).values()], make)
     endings = {component: _endings(model, component, list(adapters)) for component in model.spec.networks}
     return InitialLora(file=folder / LORA_FILE, rank=rank, alpha=alpha, layers=endings)
 
 
-def read_adapters(tensors: dict[str, TensorInfo], config: PeftConfig, model: Model, label: str) -> dict[str, Adapter]:
+def read_adapters(source: Source, path: str, model: Model) -> dict[str, Adapter]:
     """The file's adapters, by `<component>.<module>`."""
+    tensors = source.tensors([path], weights=True)
+    try:
+        return _adapters(tensors, PeftConfig.of(source, path), model, source.label)
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        raise BadInput(f"{source.label} is damaged: {error}. Download it again.") from None
+
+
+def _adapters(tensors: dict[str, TensorInfo], config: PeftConfig, model: Model, label: str) -> dict[str, Adapter]:
     known, stored = _known_layers(model), dict[str, dict[str, TensorInfo]]()
     for key, info in tensors.items():
         if not (match := KEY.fullmatch(key)):
