@@ -30,7 +30,7 @@ demo: install ## train a miniature model from start to finish, offline
 test: install ## run the tests that need no root and no network
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not families" $(PYTEST_FLAGS)
 
-test-families: install ## run the same kinds of test on every other model family
+test-families: install ## run the same kinds of test on every other model family, and the slowest others
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m families $(PYTEST_FLAGS)
 
 lint: install ## check style, types and the direction of imports

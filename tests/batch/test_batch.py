@@ -66,6 +66,7 @@ def faults():
     Engine.step, run.run = step, noting
 
 
+@pytest.mark.families
 def test_three_nodes_finish_each_good_run_as_train_would_while_workers_are_killed(
     runs_file, settings, workers, tmp_path, capsys
 ):

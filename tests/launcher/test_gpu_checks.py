@@ -227,6 +227,7 @@ def test_sample_refuses_an_old_driver_unless_asked_for_the_cpu(machine, dreamfle
     assert "not the output of a run" in dreamfleet(*command, "--cpu").ends_with(2).last_line
 
 
+@pytest.mark.families
 def test_demo_refuses_an_old_driver_unless_asked_for_the_cpu(machine, dreamfleet, tmp_path):
     flags = as_flags({"output_dir": tmp_path / "output", "work_dir": tmp_path / "work", "resolution": 41})
     command = (machine(cuda=11080, torch=None), "demo", *flags)

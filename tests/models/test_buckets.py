@@ -36,6 +36,7 @@ def test_a_single_file_in_a_bucket(bucket, miniature, tmp_path):
     assert model.fingerprint() == opened(miniature("sd"), tmp_path).fingerprint()
 
 
+@pytest.mark.families
 def test_exporting_from_a_bucket_to_a_bucket(bucket, settings, tmp_path):
     job = settings("flux", rank=4, lora_alpha=16, max_train_steps=1)
     output, store = train(**job), open_store(bucket.url(""))

@@ -188,6 +188,7 @@ def terminate_client_and_service(reporter):
             process.terminate()
 
 
+@pytest.mark.families
 def test_sigterm_to_every_process_loses_no_row_and_marks_the_run_preempted(paper_job, server, monkeypatch):
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
     job = paper_job(report_to="wandb")

@@ -57,6 +57,7 @@ def test_two_ranks_go_on_as_one_or_three_with_each_groups_rate_and_state(setting
                 assert distance(ours, theirs) < 1e-3 * distance(start, theirs), (ranks, slot, group)
 
 
+@pytest.mark.families
 def test_a_run_lives_in_the_bucket_when_every_disk_is_wiped(bucket, settings, miniature, photos, tmp_path):
     for name, folder in (("model", miniature("flux")), ("photos", photos)):
         for key in open_store(folder).list():
@@ -145,6 +146,7 @@ def test_a_repeated_signal_to_one_node_gives_one_checkpoint(bucket, settings, tm
     stop_during_a_slow_save(bucket, settings, tmp_path, victim, number, slowly=lambda: None)
 
 
+@pytest.mark.families
 def test_a_kill_in_mid_upload_costs_only_that_checkpoint(bucket, settings, tmp_path):
     store, job = open_store(bucket.url()), settings(output_dir=bucket.url(), zero_stage=3, max_train_steps=4)
     bucket.proxy.fault = lambda request: 503 if request.puts("checkpoint-3/shard-00001") else None

@@ -47,6 +47,7 @@ def test_sixteen_launchers_start(bucket, limit, settings, tmp_path):
     assert bucket.keys() == ["output/.dreamfleet/run.json"]
 
 
+@pytest.mark.families
 def test_two_nodes_train_with_class_images_previews_and_pruning(bucket, limit, settings, tmp_path):
     job = settings(output_dir=bucket.url(), rank=2, zero_stage=3, max_train_steps=2, report_to="tensorboard")
     job |= {"checkpointing_steps": 1, "checkpoints_total_limit": 1, "dino_model": "none", "clip_model": "none"}

@@ -15,6 +15,7 @@ from trainer.engine.optimizers.flat import store
 BOTH = {"train_text_encoder": True, "adam_weight_decay": 0.1, "max_train_steps": 4}
 
 
+@pytest.mark.families
 def test_adafactor_keeps_its_factoring_at_every_stage(settings):
     job = BOTH | {"optimizer": "adafactor", "text_encoder_lr": 3e-4, "global_batch_size": 3}
     reference = partial(transformers.Adafactor, lr=1.0, relative_step=False, scale_parameter=False, weight_decay=0.1)

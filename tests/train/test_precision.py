@@ -95,6 +95,7 @@ def test_fp8_follows_the_exact_loss(settings, trade):
     assert lean != exact
 
 
+@pytest.mark.families
 def test_summing_32_gradients_in_bf16_costs_less_than_computing_them_in_bf16(settings):
     """ZeRO accumulates in bf16, and stage 0 in fp32. docs/precision.md has the figures, which `-s` prints."""
 
