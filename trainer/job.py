@@ -60,6 +60,8 @@ class Job(BaseModel):
     """With the family's and the hardware's defaults filled in."""
     model: Model
     assistant_digest: str | None = None
+    assistant_size: int = 0
+    """How many values the assistant LoRA has."""
     subjects: tuple[Subject, ...]
     preview_references: tuple[Photo, ...] = ()
     layout: Layout

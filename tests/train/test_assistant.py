@@ -1,5 +1,7 @@
 """An assistant LoRA, against stock diffusers with two of peft's adapters."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from trainer.cluster.agreement import facts_of
 from trainer.engine.units import logical_name
 from trainer.families.model import family_for
 from trainer.models.lora import Adapter
+from trainer.plan.workload import Workload
 from trainer.state.identity import recipe_changes
 from trainer.train.assistant import add_assistant, switched_off
 from trainer.train.checkpoints import open_checkpoint
@@ -125,6 +128,13 @@ def test_what_cannot_assist_is_refused_before_workers_start(settings, assistant,
     inside = (tmp_path / "assistant.safetensors").rename(tmp_path / "output/pytorch_lora_weights.safetensors")
     with pytest.raises(BadInput, match=f"which is read as --{FLAG}"):
         job_for(**settings(rank=4, **{FLAG: str(inside)}))
+
+
+def test_the_plan_counts_its_values_without_reading_it_again(settings, assistant):
+    file = Path(assistant())
+    job, values = job_for(**settings(**{FLAG: str(file)})), sum(map(torch.numel, load_file(file).values()))
+    file.unlink()
+    assert Workload.of_job(job).assistant == values
 
 
 def test_a_distilled_model_without_one_gets_a_warning(settings, assistant, caplog):

@@ -16,21 +16,22 @@ log = logging.getLogger(__name__)
 FLAG = "--assistant_lora_name_or_path"
 
 
-def check_assistant(settings: Settings, model: Model) -> str | None:
-    """Its digest, if there is one. This also brings it to the node, for the workers."""
+def check_assistant(settings: Settings, model: Model) -> tuple[str | None, int]:
+    """Its digest and how many values it has, if there is one. This also brings it to the node, for the workers."""
     if location := settings.assistant_lora_name_or_path:
         from ..models.assistant import digest_of, read_assistant  # numpy is slow to import
 
         written = written_names(settings.model_dump(), model)
         require_inputs_apart({FLAG: location}, open_store(settings.output_dir), written, "--output_dir")
-        return digest_of(read_assistant(location, model, cache_folder(settings.work_dir)))
+        adapters = read_assistant(location, model, cache_folder(settings.work_dir))
+        return digest_of(adapters), sum(adapter.down.size + adapter.up.size for adapter in adapters.values())
     if model.spec.is_distilled(model):
         log.warning(
             "%s is distilled to draw in a few steps, and training wears that away. Name an assistant LoRA as %s, or "
             "train a LoRA on the model that it was distilled from, with this one as --preview_model_name_or_path.",
             *(model.source, FLAG),
         )
-    return None
+    return None, 0
 
 
 def check_twin(settings: Settings, model: Model) -> None:

@@ -48,7 +48,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     model = open_model(settings, cache_dir, weights=False)
     settings = _with_defaults(settings, model, hardware)
     check_settings(settings, model, hardware)
-    assistant = check_assistant(settings, model)
+    assistant_digest, assistant_size = check_assistant(settings, model)
     if asks_to_fall_back and not model.is_single_file:
         log.warning("--fall_back_to_pipeline has no effect on a whole pipeline.")
     warn_of_unused_cluster_settings(settings, placement, hardware)
@@ -75,14 +75,15 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         texts = [*prompts(subjects, settings), *settings.validation_prompt, *settings.export_prompt]
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
-    work = Workload.of(model, settings, sizes)
+    work = Workload.of(model, settings, sizes, assistant_size)
     layout = choose_layout(work, settings, hardware)
     _announce_trades(layout, settings)
     _announce_offloading(layout, work, settings, hardware)
     job = Job(
         settings=settings.replace(**as_settings(layout)),
         model=open_model(settings, cache_dir) if weights else model,
-        assistant_digest=assistant,
+        assistant_digest=assistant_digest,
+        assistant_size=assistant_size,
         subjects=subjects,
         preview_references=preview_references(settings, subjects, cache_dir),
         layout=layout,

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..base.errors import BadInput
-from ..base.storage.scratch import cache_folder
 from ..config import Settings
 from ..data import Dataset
 from ..job import Job
@@ -72,11 +71,12 @@ class Workload:
 
     @classmethod
     def of_job(cls, job: Job) -> Self:
-        return cls.of(job.model, job.settings, Dataset(job.subjects, job.settings, job.model.multiple).sizes)
+        pictures = Dataset(job.subjects, job.settings, job.model.multiple).sizes
+        return cls.of(job.model, job.settings, pictures, job.assistant_size)
 
     @classmethod
-    def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]]) -> Self:
-        """`pictures` are the sizes that the run trains at."""
+    def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]], assistant: int) -> Self:
+        """`pictures` are the sizes that the run trains at, and `assistant` counts the values of its assistant LoRA."""
         area, references = max(map(math.prod, pictures)), len(settings.reference_data_dir)
         pixels, text = model.spec.with_references(area, settings.max_sequence_length, references)
         in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
@@ -99,7 +99,7 @@ class Workload:
         return cls(
             trained=trained,
             frozen=frozen,
-            assistant=_assistant(model, settings),
+            assistant=assistant,
             largest_block=max(blocks.values()),
             outside_blocks=blocks[""],
             last_used=blocks[""] + min(size for name, size in blocks.items() if name),
@@ -118,15 +118,6 @@ class Workload:
             is_fused=model.spec.is_fused,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
-
-
-def _assistant(model: Model, settings: Settings) -> int:
-    if not (location := settings.assistant_lora_name_or_path):
-        return 0
-    from ..models.assistant import read_assistant  # numpy is slow to import
-
-    adapters = read_assistant(location, model, cache_folder(settings.work_dir))
-    return sum(adapter.down.size + adapter.up.size for adapter in adapters.values())
 
 
 def _layers(shapes: dict[str, tuple[int, ...]]) -> Counter[str]:
