@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.harness import job_for, metrics, train
-from trainer.base.errors import BadInput, Stopped
+from trainer.base.errors import BadInput
 from trainer.base.storage.folder import FolderStore
 from trainer.engine.world import World
 from trainer.train import kernel_cache, run
@@ -87,27 +87,44 @@ def entries(job):
 
 
 def test_it_is_stored_beside_the_steps_and_again_only_for_new_kernels(job, compile_graph, monkeypatch):
-    written, write, steps = threading.Event(), FolderStore.write, [7]
+    written, write, cache = threading.Event(), FolderStore.write, loaded(job)
     monkeypatch.setattr(FolderStore, "write", lambda *arguments: (write(*arguments), written.set()))
-    with loaded(job).storing(lambda: steps[0]):
-        compile_graph("square")
-        steps[0] += FIRST_STEPS
-        assert written.wait(60)
+    for step in range(FIRST_STEPS):
+        compile_graph(f"shape {step}")
+        cache.count_step()
+    assert written.wait(60)
+    cache.finish()
     assert len(entries(job)) == 1
-    with loaded(job).storing(lambda: 0):
-        compile_graph("another bucket")
+    compile_graph("another bucket")
+    loaded(job).finish()
     assert len(entries(job)) == 2
 
 
-def test_other_ranks_stopped_runs_and_the_later_of_two_like_jobs_store_nothing(job, compile_graph):
+def store_only_early():
+    from torch._inductor.codecache import InductorCacheArtifact
+    from torch.compiler._cache import CacheArtifactManager
+
+    CacheArtifactManager.record_artifact(InductorCacheArtifact.type(), "square", b"square")
+    KernelCache.finish = lambda cache: cache._early and cache._early.result()
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("steps", [FIRST_STEPS - 1, FIRST_STEPS])
+def test_the_loop_tells_it_of_each_step(settings, tmp_path, steps):
+    train(**settings(rank=4, max_train_steps=steps, kernel_cache=str(tmp_path / "kernels")), before=store_only_early)
+    assert len(list(tmp_path.glob("kernels/*/*"))) == (steps == FIRST_STEPS)
+
+
+def test_other_ranks_and_the_later_of_two_like_jobs_store_nothing(job, compile_graph):
     compile_graph("square")
-    with loaded(job, rank=1).storing(lambda: 0):
-        pass
-    with pytest.raises(Stopped), loaded(job).storing(lambda: 0):
-        raise Stopped
+    other = loaded(job, rank=1)
+    for _ in range(FIRST_STEPS):
+        other.count_step()
+    other.finish()
     assert not entries(job)
-    with loaded(job).storing(lambda: 0):
-        FolderStore(Path(job.settings.kernel_cache)).write(f"{recipe(job, CPU)}/theirs.kernels", b"")
+    later = loaded(job)
+    FolderStore(Path(job.settings.kernel_cache)).write(f"{recipe(job, CPU)}/theirs.kernels", b"")
+    later.finish()
     assert [entry.name for entry in entries(job)] == ["theirs.kernels"]
 
 
@@ -119,8 +136,8 @@ def test_a_useless_location_costs_two_warnings(job, compile_graph, fault, monkey
     else:
         monkeypatch.setattr(kernel_cache, "TIMEOUT", 0.01)
         monkeypatch.setattr(FolderStore, "list", lambda *_: over.wait() and 1 / 0)
-    with loaded(job).storing(lambda: 0):
-        compile_graph("square")
+    compile_graph("square")
+    loaded(job).finish()
     over.set()
     assert [message.partition(" --")[0] for message in caplog.messages] == ["Could not read", "Could not write to"]
 

@@ -8,8 +8,8 @@ import hashlib
 import json
 import logging
 import platform
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -38,7 +38,9 @@ _graphs_in: dict[str, set[str]] = {}
 
 class KernelCache:
     def __init__(self, job: Job, world: World) -> None:
-        self._world, self._location = world, job.settings.kernel_cache
+        self._location, self._steps = job.settings.kernel_cache, 0
+        self._stores = bool(self._location) and world.is_leader
+        self._early: Future[None] | None = None
         if self._location:
             self._store, self._folder = open_store(self._location), f"{recipe(job, world.device)}/"
 
@@ -50,32 +52,26 @@ class KernelCache:
             for key, content in in_background(self._fetch).result(TIMEOUT).items():
                 self._install(key, content)
 
-    @contextmanager
-    def storing(self, step: Callable[[], int]) -> Iterator[None]:
-        """Around the steps. Rank 0 stores after the first few, and at their end only if it has compiled more since."""
-        if not (self._location and self._world.is_leader):
-            yield
-            return
-        warm, ended = step() + FIRST_STEPS, threading.Event()
+    def count_step(self) -> None:
+        """After the first few, rank 0 stores what it has, beside the steps that follow."""
+        self._steps += 1
+        if self._stores and self._steps == FIRST_STEPS:
+            self._early = in_background(self._store_early)
 
-        def store_when_warm() -> None:
-            while not ended.wait(0.2):
-                if step() >= warm:
-                    with self._optional("write to"):
-                        self._save()
-                    return
+    def finish(self) -> None:
+        """After the last step, rank 0 stores again only if it has compiled more."""
+        if self._stores:
+            with self._optional("write to"):
+                in_background(self._store_the_rest).result(TIMEOUT)
 
-        def store_the_rest() -> None:
-            early.result()
+    def _store_early(self) -> None:
+        with self._optional("write to"):
             self._save()
 
-        early = in_background(store_when_warm)
-        try:
-            yield
-        finally:
-            ended.set()
-        with self._optional("write to"):
-            in_background(store_the_rest).result(TIMEOUT)
+    def _store_the_rest(self) -> None:
+        if self._early:
+            self._early.result()
+        self._save()
 
     def _entries(self) -> list[str]:
         return [key for key in self._store.list(self._folder) if key.endswith(SUFFIX)]

@@ -1,5 +1,6 @@
 """The training loop. The step is its only position: data, noise and rates all follow from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -31,14 +32,14 @@ class Loop:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     saved: int = field(init=False)
 
-    def run(self) -> None:
+    def run(self, after_step: Callable[[], None] = lambda: None) -> None:
         """Returns once the last step is saved. When told to stop, saves the step that it is at and raises."""
         self.stopwatch.switch("steps")
         self.saved = began = self.position.step
         with progress("Training", self.job.settings.max_train_steps, done=self.position.step) as self._progress:
             self._meter = Meter(self.job, self.runtime.world.device, self._report)
             try:
-                self._train()
+                self._train(after_step)
             except Stopped:
                 self._save()
                 self.checkpoints.wait()
@@ -49,7 +50,7 @@ class Loop:
         self.stopwatch.switch("saving")
         self.checkpoints.wait()
 
-    def _train(self) -> None:
+    def _train(self, after_step: Callable[[], None]) -> None:
         rates, last = Rates(self.job), self.job.settings.max_train_steps
         if self.position.step >= last:
             self._check_result()
@@ -58,6 +59,7 @@ class Loop:
             results = self.engine.step(step, self.batches.at(self.position.samples), rates(step))
             self.position = Position(step, self.position.samples + self.job.global_batch_size)
             self._meter.record(step, results, self._known(rates(step)))
+            after_step()
 
             stopping, due = self.runtime.world.any(self.runtime.stop.is_set(), self.checkpoints.due(step))
             if stopping and step < last:

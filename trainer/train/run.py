@@ -110,8 +110,8 @@ def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> No
         painter = TwinSampler(job, runtime, networks, engine, prompts) if on_twin else sampler
         previews = Previews(job, world, painter, fixed_noise_loss, held_out, reporter, checkpoints)
         loop = Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position, stopwatch)
-        with kernels.storing(lambda: loop.position.step):
-            loop.run()
+        loop.run(after_step=kernels.count_step)
+        kernels.finish()
         exported = _export(job, world, engine, output)
         if settings.export_prompt:
             with stopwatch.aside("pictures"), engine.as_exported():
