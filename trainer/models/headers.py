@@ -78,7 +78,10 @@ class Header:
 def read_header(file: Path) -> Header:
     """Describe a file from its start alone. `check_complete` tells whether the rest is there."""
     with file.open("rb") as stream:
-        head = read_head(stream, str(file))
+        return parse_head(file, read_head(stream, str(file)))
+
+
+def parse_head(file: Path, head: bytes) -> Header:
     try:
         entries = json.loads(head[8:])
         metadata = dict(entries.pop("__metadata__", None) or {})

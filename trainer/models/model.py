@@ -2,6 +2,8 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,15 @@ from pydantic import BaseModel, ConfigDict
 from ..families import SPECS
 from ..families.spec import Spec
 from . import layout
-from .headers import FLOATS, TensorInfo, read_header
+from .headers import FLOATS, TensorInfo, parse_head, read_head
 
 FINGERPRINT_ELEMENTS = 256
+REMEMBERED = 128
+"""Headers, and fingerprints. Each run asks for those of its base a dozen times, and a batch's runs share one base."""
+
+Stamps = tuple[tuple[Path, int, int, int], ...]
+
+_parse_once = lru_cache(REMEMBERED)(parse_head)
 
 
 class InitialLora(BaseModel):
@@ -102,7 +110,12 @@ class Model(BaseModel):
 
     def tensors(self, component: str) -> dict[str, TensorInfo]:
         """The component's tensors, under the names that they have in its files."""
-        return {name: info for file in self.weight_files(component) for name, info in read_header(file).tensors.items()}
+        return _tensors_in(self.weight_files(component))
+
+    def stamps(self, component: str) -> Stamps:
+        """Change with any byte of the weights. `cp -p` can keep a size and a modification time, but no change time."""
+        stats = {file: file.stat() for file in self.weight_files(component)}
+        return tuple((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items())
 
     def dtype(self, component: str) -> str:
         """The precision that most of the component is stored in: F32, F16 or BF16."""
@@ -117,13 +130,7 @@ class Model(BaseModel):
 
         Checkpoints record it, so what goes into it must not change.
         """
-        digest = hashlib.blake2b(digest_size=16)
-        for network in [component] if component else self.spec.networks:
-            for name, info in sorted(self.tensors(network).items()):
-                start = max(0, info.numel - FINGERPRINT_ELEMENTS) // 2
-                digest.update(repr((name, info.dtype, info.shape)).encode())
-                digest.update(info.read(start, min(info.numel, start + FINGERPRINT_ELEMENTS)))
-        return digest.hexdigest()
+        return _fingerprint(*map(self.stamps, [component] if component else self.spec.networks))
 
     def description_digest(self, component: str) -> str:
         """Changes with a component's config or vocabulary, which `fingerprint` does not see."""
@@ -175,3 +182,22 @@ class Model(BaseModel):
     def lora_modules(self, component: str) -> list[str]:
         """What the run must adapt in a component so as to keep all of the LoRA that it starts from."""
         return list(self.lora.layers.get(component, ())) if self.lora else []
+
+
+def _tensors_in(files: Iterable[Path]) -> dict[str, TensorInfo]:
+    tensors: dict[str, TensorInfo] = {}
+    for file in files:
+        with file.open("rb") as stream:
+            tensors |= _parse_once(file, read_head(stream, str(file))).tensors
+    return tensors
+
+
+@lru_cache(REMEMBERED)
+def _fingerprint(*networks: Stamps) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for files in networks:
+        for name, info in sorted(_tensors_in(file for file, *_ in files).items()):
+            start = max(0, info.numel - FINGERPRINT_ELEMENTS) // 2
+            digest.update(repr((name, info.dtype, info.shape)).encode())
+            digest.update(info.read(start, min(info.numel, start + FINGERPRINT_ELEMENTS)))
+    return digest.hexdigest()
