@@ -33,7 +33,7 @@ class Loop:
     saved: int = field(init=False)
 
     def run(self, after_step: Callable[[], None] = lambda: None) -> None:
-        """Returns once the last step is saved. When told to stop, saves the step that it is at and raises."""
+        """Returns once the last step's save has begun. When told to stop, saves the step that it is at and raises."""
         self.stopwatch.switch("steps")
         self.saved = began = self.position.step
         with progress("Training", self.job.settings.max_train_steps, done=self.position.step) as self._progress:
@@ -48,7 +48,6 @@ class Loop:
             except Diverged as error:
                 raise self._fall_back(error, began) from None
         self.stopwatch.switch("saving")
-        self.checkpoints.wait()
 
     def _train(self, after_step: Callable[[], None]) -> None:
         rates, last = Rates(self.job), self.job.settings.max_train_steps

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
@@ -112,7 +112,7 @@ def _run(job: Job, runtime: Runtime, output: Output, stopwatch: Stopwatch) -> No
         loop = Loop(job, runtime, engine, batches, checkpoints, previews, reporter, position, stopwatch)
         loop.run(after_step=kernels.count_step)
         kernels.finish()
-        exported = _export(job, world, engine, output)
+        exported = _export(job, world, engine, output, checkpoints)
         if settings.export_prompt:
             with stopwatch.aside("pictures"), engine.as_exported():
                 draw_pictures(job, world, sampler, output)
@@ -147,7 +147,21 @@ def _fixed_noise_loss(networks: TrainingModel, batches: Batches, world: World) -
     return sum(world.gather(total)) / PROBES
 
 
-def _export(job: Job, world: World, engine: Engine, output: Output) -> list[str]:
+def _export(job: Job, world: World, engine: Engine, output: Output, checkpoints: Checkpoints) -> list[str]:
+    """It appears only after the last checkpoint, without which a next attempt would take it for another's model."""
+    if job.settings.method == "full" or world.size > 1:  # the disk may not hold both, and ranks must wait together
+        checkpoints.wait()
+        return _write_export(job, world, engine, output, lambda: None)
+    try:
+        return _write_export(job, world, engine, output, before_showing=checkpoints.wait)
+    except Exception:
+        checkpoints.wait()  # an export that fails must not cost the run its last steps
+        raise
+
+
+def _write_export(
+    job: Job, world: World, engine: Engine, output: Output, before_showing: Callable[[], None]
+) -> list[str]:
     """Rank 0 writes one tensor after another, as all ranks bring each to it."""
     shapes, gather = engine.shapes(), engine.gatherer(EMA if job.settings.use_ema else WEIGHT)
     if not world.is_leader:
@@ -155,6 +169,7 @@ def _export(job: Job, world: World, engine: Engine, output: Output) -> list[str]
             gather(name)
         return []
     log.info("Exporting to %s", job.settings.output_dir)
-    exported = export.write(job.settings, job.model, shapes, gather, output.folder, trigger_phrases(job))
+    triggers = trigger_phrases(job)
+    exported = export.write(job.settings, job.model, shapes, gather, output.folder, triggers, before_showing)
     output.publish(*exported)
     return exported

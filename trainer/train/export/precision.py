@@ -1,5 +1,6 @@
 """Tensors as the bytes of an exported file."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -30,7 +31,7 @@ def encode(name: str, tensor: Tensor, dtype: str) -> memoryview:
 
 def _is_finite(tensor: Tensor) -> bool:
     """In one pass, and with no temporary of the tensor's size: a NaN spreads to both extremes."""
-    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
+    return not tensor.numel() or all(map(math.isfinite, tensor.detach().aminmax()))
 
 
 def recode(name: str, info: TensorInfo, dtype: str) -> Iterator[bytearray | memoryview]:
