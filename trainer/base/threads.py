@@ -1,11 +1,13 @@
-"""Work that a process may leave behind when it ends."""
+"""Work on another thread."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Flag(Protocol):
@@ -24,3 +26,14 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def one_ahead(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """Like `map`, but a thread makes the next result while this one is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        ahead: deque[Future[R]] = deque()
+        for item in items:
+            ahead.append(thread.submit(work, item))
+            if len(ahead) > 1:
+                yield ahead.popleft().result()
+        yield from (last.result() for last in ahead)

@@ -1,6 +1,7 @@
 """report.html: one file with no script and no link to another, so that it can be mailed or opened from a bucket."""
 
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -34,16 +35,21 @@ CURVES = (  # title, note, noisy, {line: column of metrics.jsonl}
     ("Images per second", "Over all ranks.", True, {"": "images_per_second"}),
     ("GPU memory", "GiB on rank 0.", False, {"": "gpu_memory_gib"}),
 )
+DECODERS = 4
+
+_jinja = Environment(  # one for the process, which so compiles the template once
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 class Page:
     def __init__(self, history: History) -> None:
         self.history, self.job = history, history.job
-        templates = FileSystemLoader(Path(__file__).with_name("templates"))
-        jinja = Environment(
-            loader=templates, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-        )
-        self._template = jinja.get_template("report.html")
+        self._template = _jinja.get_template("report.html")
 
     def render(self) -> str:
         history, job = self.history, self.job
@@ -92,10 +98,11 @@ class Page:
         """By subject and photo: its references, if any, and then itself."""
         if self.job.settings.forget_photos:
             return []
-        return [
-            [_shown(*photo.references, photo) for photo in subject.photos[:MOST_PHOTOS]]
-            for subject in self.job.subjects
-        ]
+        with ThreadPoolExecutor(DECODERS) as decoders:  # the first step waits meanwhile
+            return [
+                list(decoders.map(lambda photo: _shown(*photo.references, photo), subject.photos[:MOST_PHOTOS]))
+                for subject in self.job.subjects
+            ]
 
     @cached_property
     def _references(self) -> list[str]:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor
 
 from ..base.seeds import derive_seed
@@ -17,7 +18,7 @@ from ..families.model import Family, Tensors
 from ..job import Job
 from ..models.loading import load_component
 from .cache import Cache, require_finite
-from .runtime import Runtime, release_memory, version_of
+from .runtime import Runtime, version_of
 from .text import Prompts
 
 Sample = tuple[Example, ...]
@@ -82,9 +83,9 @@ class Batches:
             model, dtype = self._job.model, self._family.vae_dtype
             load = partial(load_component, model, "vae", dtype, self._runtime.world.device)
             vae = self._runtime.encoder("vae", (dtype, version_of(model, "vae")), load)
-            self._latents.fill("Latents", missing, partial(_encode, self._family, vae), self._runtime)
+            self._latents.fill("Latents", missing, partial(_encode, self._family, vae), self._runtime, _Cut.of)
             del vae
-            release_memory()
+            self._runtime.release_encoders()
 
     def _collate(self, samples: Sequence[Sample], purpose: str, first: int) -> Tensors:
         """All the photos, then all the class images."""
@@ -117,18 +118,31 @@ class Batches:
         return row
 
 
-def _encode(family: Family, vae: Any, view: View) -> Tensors:
+class _Cut(NamedTuple):
+    """A view's pictures."""
+
+    view: View
+    pixels: Image
+    mask: Image | None
+    references: list[Image]
+
+    @classmethod
+    def of(cls, view: View) -> "_Cut":
+        return cls(view, view.pixels(), view.mask(), view.references())
+
+
+def _encode(family: Family, vae: Any, cut: _Cut) -> Tensors:
     def encode(picture: Any) -> tuple[Tensor, Tensor]:
         pixels = _as_tensor(picture, vae.device).permute(2, 0, 1) * 2 - 1
         return family.encode_pixels(vae, pixels[None].contiguous())
 
-    mean, std = encode(view.pixels())
+    mean, std = encode(cut.pixels)
     mask = torch.ones(1, *mean.shape[-2:])
-    if picture := view.mask():
+    if picture := cut.mask:
         mask = F.adaptive_avg_pool2d(_as_tensor(picture, mask.device)[None], (mask.shape[1], mask.shape[2]))
-    problem = f"The VAE gives NaN or infinity for {view.photo.path}, in {vae.dtype}. Name a sound one with"
+    problem = f"The VAE gives NaN or infinity for {cut.view.photo.path}, in {vae.dtype}. Name a sound one with"
     latent = {"mean": mean[0], "std": std[0], "mask": mask}
-    if references := view.references():  # pipelines take their mean, and draw nothing
+    if references := cut.references:  # pipelines take their mean, and draw nothing
         latent["references"] = torch.cat([encode(family.fit_reference(reference))[0] for reference in references])
     return require_finite(latent, f"{problem} --pretrained_vae_model_name_or_path, or try --mixed_precision no.")
 

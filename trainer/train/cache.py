@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
 from statistics import mean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -14,6 +15,7 @@ from ..base.console import progress
 from ..base.errors import BadInput
 from ..base.storage import open_store
 from ..base.storage.scratch import require_space
+from ..base.threads import one_ahead
 from ..families.model import Tensors
 from .runtime import Runtime
 
@@ -38,12 +40,23 @@ class Cache:
         anywhere = set().union(*runtime.world.gather(absent))
         return {key: item for key, item in items.items() if key in anywhere}
 
-    def fill(self, label: str, items: Mapping[str, T], compute: Callable[[T], Tensors], runtime: Runtime) -> None:
-        """Share the work out among the ranks, and the results among the nodes. Collective."""
+    def fill(
+        self,
+        label: str,
+        items: Mapping[str, T],
+        compute: Callable[[Any], Tensors],
+        runtime: Runtime,
+        load: Callable[[T], object] = lambda item: item,
+    ) -> None:
+        """Share the work out among the ranks, and the results among the nodes. Collective.
+
+        `compute` is given what `load` makes of an item, and meanwhile the next is loaded.
+        """
         world, keys = runtime.world, list(items)
-        with progress(label, len(items), unit="item") as meter, torch.no_grad():
+        loaded = one_ahead(load, (items[key] for key in keys[world.rank :: world.size]))
+        with progress(label, len(items), unit="item") as meter, torch.no_grad(), closing(loaded):
             for number, turn in enumerate(runtime.chunks(keys)):
-                entries = {key: _serialise(compute(items[key])) for key in turn[world.rank :: world.size]}
+                entries = {key: _serialise(compute(next(loaded))) for key in turn[world.rank :: world.size]}
                 self._write(runtime.spread(entries))
                 meter.advance(len(turn))
                 self._require_room(label, keys, range(number * world.size, (number + 1) * world.size), runtime)

@@ -67,13 +67,18 @@ class Runtime:
         release_memory()
 
     def encoder(self, name: str, version: Hashable, load: Callable[[], T]) -> T:
-        """A frozen text encoder or VAE on the device. It stays there for later runs if there is room."""
+        """A tokenizer, or a frozen text encoder or VAE on the device. It stays for later runs if there is room."""
         if not self._keeps:
             return load()
         if name not in self._encoders or self._encoders[name][0] != version:
             self._encoders.pop(name, None)
             self._encoders[name] = version, load()
         return self._encoders[name][1]
+
+    def release_encoders(self) -> None:
+        """Free the memory of those that are no longer in use, unless they stay."""
+        if not self._keeps:
+            release_memory()
 
     def load(self, job: Job, family: Family) -> tuple[TrainingModel, Engine]:
         """As they are before a first step. An engine that is used again keeps its CUDA graphs, and nothing else."""
@@ -124,9 +129,8 @@ class Runtime:
 
 
 def version_of(model: Model, component: str) -> tuple[object, ...]:
-    """Changes with any byte of a component. `cp -p` can keep a size and a modification time, but not a change time."""
-    stats = [file.stat() for file in model.weight_files(component)]
-    times = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    """Changes with any byte of a component, and not with the path to it."""
+    times = [stamp[1:] for stamp in model.stamps(component)]
     return model.fingerprint(component), model.description_digest(component), *times
 
 

@@ -18,7 +18,7 @@ from ..models.loading import load_component
 from .cache import IN_MEMORY, Cache, _serialise, require_finite
 from .encoder_input import EncoderInput, of_edits
 from .encoders import Encoder
-from .runtime import Runtime, release_memory, version_of
+from .runtime import Runtime, version_of
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Prompts:
             self._caches.append(cache := PromptCache(folder, *recipe, *versions))
             if missing := cache.missing(wanted, runtime):
                 _fill(cache, missing, job, name, family, runtime)
-                release_memory()
+                runtime.release_encoders()
             cache.bound(wanted)
 
     def __call__(self, prompts: Sequence[str], views: Sequence[View] = ()) -> Tensors:
@@ -90,7 +90,9 @@ def _fill(
     cache: PromptCache, prompts: dict[str, EncoderInput], job: Job, name: str, family: Family, runtime: Runtime
 ) -> None:
     world, label = runtime.world, f"Prompts ({name})"
-    tokenizer = load_component(job.model, family.spec.tokenizer_of(name), family.dtype, world.device)
+    reader = family.spec.tokenizer_of(name)
+    version = job.model.path, version_of(job.model, reader)
+    tokenizer = runtime.encoder(reader, version, partial(load_component, job.model, reader))
     if name in job.trained_text_encoders:
         cache.fill(label, prompts, partial(_tokens, family, name, tokenizer), runtime)
         return
