@@ -4,11 +4,14 @@ python -m benchmarks --examples DIFFUSERS/examples/dreambooth --photos DIR --cla
 """
 
 import argparse
+import math
 import os
 import shlex
 import shutil
 import socket
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -29,20 +32,26 @@ class Bench:
 
     def __init__(self, options: argparse.Namespace, name: str) -> None:
         self.options, self.name, self.case = options, name, CASES[name]
-        self.folder, self.model = options.scratch / name, options.scratch / "models" / self.case.model
+        self.folder, self.model = options.scratch / name, options.models / self.case.model
         self.folder.mkdir(parents=True)
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Iterator[dict[str, Any]]:
+        """The job's result, anew after each of its parts, so that one that never ends loses nothing but itself."""
         only = self.options.only
         before = measured_before(self.options.results, self.name) if only else {}
         if not (self.model / "model_index.json").exists():
-            self._measure("model", "ours.write_model", self.case.model, self.model, self.options.rehearse)
+            arguments = self.case.model, self.model, self.options.rehearse, None, self.options.sparse_encoders
+            self._measure("model", "ours.write_model", *arguments)
         result = self._ours() if not only or OURS in only else before
         baselines = before.get("baselines", {})
-        if only or "error" not in result:
-            baselines |= {each.name: self._baseline(each) for each in self._chosen()}
-        first = baselines.get(self.case.baselines[0].name, {}) if self.case.baselines else {}
+        yield self._beside(result, baselines)
+        for each in self._chosen() if only or "error" not in result else ():
+            baselines[each.name] = self._baseline(each)
+            yield self._beside(result, baselines)
         shutil.rmtree(self.folder)
+
+    def _beside(self, result: dict[str, Any], baselines: dict[str, Any]) -> dict[str, Any]:
+        first = baselines.get(self.case.baselines[0].name, {}) if self.case.baselines else {}
         return result | {"baselines": baselines, "baseline_seconds_per_step": first.get("seconds_per_step")}
 
     def _chosen(self) -> list[Baseline]:
@@ -59,13 +68,14 @@ class Bench:
             if "error" not in result:
                 check = self._measure("export", "ours.check_export", settings)
                 result |= {key: value for key, value in check.items() if not key.startswith(("wall", "peak"))}
+            shutil.rmtree(settings["output_dir"], ignore_errors=True)  # it may lie in memory that a baseline needs
             if self.options.profile:
                 self._measure("profile", "ours.steps", settings | {"output_dir": str(self.folder / "again")}, 1, True)
         else:
             result = self._measure("ours", "ours.steps", settings, case.ranks, self.options.profile)
         if "error" not in result:
             result["share_of_floor"] = case.teraflop / PEAK_TERAFLOPS / result["seconds_per_step"]
-        return result
+        return result | ({"sparse_encoders": True} if self.options.sparse_encoders else {})
 
     def _settings(self, case: Case) -> dict[str, Any]:
         settings = self._inputs() | {"max_train_steps": case.steps, "work_dir": str(self.options.scratch / "work")}
@@ -116,7 +126,7 @@ class Bench:
         shutil.copytree(options.photos, folder / f"{2 * baseline.steps}_{PROMPT}", copy_function=shutil.copyfile)
         flags = [f"--train_data_dir={folder}", f"--output_dir={folder}", f"--train_batch_size={1 + self.case.prior}"]
         flags += ["--console_log_simple", *shlex.split(baseline.flags)]
-        flags += [f"--resolution={REHEARSAL_SIDE}"] * options.rehearse
+        flags += [f"--resolution={REHEARSAL_SIDE}", "--t5xxl_max_token_length=16"] * options.rehearse
         import_ahead()
         arguments = options.kohya, options.kohya_libraries, self.model, flags, baseline.steps, options.rehearse
         return self._measure(baseline.name, "kohya.train", *arguments, cold=True)
@@ -128,11 +138,13 @@ class Bench:
         if environment or target in ("ours.steps", "baselines.zero3"):
             variables |= _rank_zero_of(self.case.ranks)
         log = self.options.logs / f"{self.name}.{label}.log"
-        result = measure(target, *arguments, log=log, limit=self.options.limit, environment=variables, cold=cold)
+        limit = min(self.options.limit, self.options.ends - time.monotonic())
+        result = measure(target, *arguments, log=log, limit=limit, environment=variables, cold=cold)
         if self.name == WHOLE_JOB and target in ("command.train", "baselines.script") and "steps" in result:
             extra_steps = JOB_STEPS - result["steps"]
             result[f"seconds_for_{JOB_STEPS}_steps"] = result["wall_seconds"] + extra_steps * result["seconds_per_step"]
-        print(self.name, label, result.get("error") or result.get("seconds_per_step", "done"), flush=True)
+        outcome = result.get("error") or result.get("seconds_per_step", "done")
+        print(self.name, label, outcome, f"({result['wall_seconds']:.0f} s)", flush=True)
         return result
 
 
@@ -168,30 +180,43 @@ def main() -> int:
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--class_photos", type=Path, required=True, help="six or fewer")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
+    parser.add_argument("--models", type=Path, help="default: in the scratch folder")
+    parser.add_argument("--remove_models", action="store_true", help="each after the last job that needs it")
+    parser.add_argument("--sparse_encoders", action="store_true", help="leave the text encoders' layers as holes")
     parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
     parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
+    parser.add_argument("--total_limit", type=float, default=math.inf, help="seconds for them all")
     parser.add_argument("--profile", action="store_true", help="log one step's kernels")
     parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
     options = parser.parse_args()
     if bool(options.kohya) != bool(options.kohya_libraries):
         parser.error("--kohya and --kohya_libraries go together")
-    known = {each.name: each for name in options.names or CASES for each in (*CASES[name].baselines, *PEERS)}
+    names = options.names or list(CASES)
+    if unknown := set(names) - CASES.keys():
+        parser.error(f"no job is called {min(unknown)}")
+    known = {each.name: each for name in names for each in (*CASES[name].baselines, *PEERS)}
     for name in set(options.only or ()) - {OURS}:
         if name not in known:
             parser.error(f"--only takes {', '.join([OURS, *known])}, not {name}")
         if not getattr(options, _checkout(known[name])):
             parser.error(f"{name} needs --{_checkout(known[name])}")
+    options.ends = time.monotonic() + options.total_limit
+    options.models = options.models or options.scratch / "models"
     options.logs = options.logs or options.scratch / "logs"
     options.logs.mkdir(parents=True, exist_ok=True)
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
 
     failed = False
-    for name in options.names or CASES:
+    for index, name in enumerate(names):
+        if time.monotonic() > options.ends:
+            raise SystemExit(f"--total_limit left no time for {', '.join(names[index:])}")
         shutil.rmtree(options.scratch / name, ignore_errors=True)
-        result = Bench(options, name).run()
+        for result in (bench := Bench(options, name)).run():
+            record(options.results, name, result)
         failed |= any("error" in each for each in (result, *result["baselines"].values()))
-        record(options.results, name, result)
+        if options.remove_models and all(CASES[later].model != bench.case.model for later in names[index + 1 :]):
+            shutil.rmtree(bench.model, ignore_errors=True)
     return failed
 
 

@@ -8,6 +8,7 @@ import copy
 import functools
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from trainer.families import miniature
 from trainer.models.headers import TensorFile
 
 SHARD_BYTES = 4 << 30
+PIECE_BYTES = 16 << 20
+"""Few enough that the host reuses its buffers, since fresh pages cost more than the copy."""
+IN_A_LAYER = re.compile(r"\.\d+\.")
 STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
@@ -47,11 +51,20 @@ def empty(kind: str, component: str, *, shrink: bool = False, **changes: Any) ->
         )
 
 
-def write(kind: str, folder: Path | str, device: torch.device | str, *, shrink: bool = False, **denoiser: Any) -> Path:
+def write(
+    kind: str,
+    folder: Path | str,
+    device: torch.device | str,
+    *,
+    shrink: bool = False,
+    sparse_encoders: bool = False,
+    **denoiser: Any,
+) -> Path:
     """Write a diffusers folder, drawing its weights on `device` one tensor at a time. `shrink` makes it a toy.
 
-    On the meta device the files are sparse: their headers are true, which is all that `plan` reads. `denoiser`
-    amends that network's config.
+    On the meta device the files are sparse: their headers are true, which is all that `plan` reads. With
+    `sparse_encoders` the matrices in the text encoders' layers are holes: zeros that take no room until they are read.
+    `denoiser` amends that network's config.
     """
     folder = Path(folder)
     dtype = torch.float32 if kind == "sd15" else torch.bfloat16
@@ -62,8 +75,12 @@ def write(kind: str, folder: Path | str, device: torch.device | str, *, shrink: 
     shards: dict[Path, dict[str, Tensor]] = {}
     for component, network in networks.items():
         shards |= _lay_out(network, folder / component)
-    with ThreadPoolExecutor(max_workers=8) as pool:  # one writer cannot keep a fast disk busy
-        list(pool.map(lambda file: _write_shard(file, shards[file], device), shards))
+
+    def write_shard(file: Path) -> None:
+        _write_shard(file, shards[file], device, sparse=sparse_encoders and "text_encoder" in file.parent.name)
+
+    with ThreadPoolExecutor(max_workers=16) as pool:  # one writer cannot keep a fast disk busy
+        list(pool.map(write_shard, shards))
 
     for name, component in copy.deepcopy(_miniature(kind).components).items():
         if getattr(component, "model_max_length", None) == miniature.TOKENS:
@@ -107,21 +124,24 @@ def _lay_out(network: Any, folder: Path) -> dict[Path, dict[str, Tensor]]:
     return shards
 
 
-def _write_shard(file: Path, tensors: dict[str, Tensor], device: torch.device | str) -> None:
+def _write_shard(file: Path, tensors: dict[str, Tensor], device: torch.device | str, *, sparse: bool) -> None:
     shapes = {name: (STORED_AS[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items()}
     shard = TensorFile(file, shapes)
+    os.truncate(file, file.stat().st_size + sum(tensor.nbytes for tensor in tensors.values()))
     if device == "meta":
-        os.truncate(file, file.stat().st_size + sum(tensor.nbytes for tensor in tensors.values()))
         return
     generator = torch.Generator(device).manual_seed(derive_seed(0, file.parent.name, file.name))
     for name, like in tensors.items():
+        if sparse and like.ndim > 1 and IN_A_LAYER.search(name):
+            continue
         # Small matrices, norms at 1 and biases at 0 keep even the deepest of these models finite.
         tensor = torch.empty_like(like, device=device)
         if tensor.ndim > 1:
             tensor.normal_(std=0.5 * tensor[0].numel() ** -0.5, generator=generator)
         else:
             tensor.fill_(int(name.endswith(("weight", "running_var"))))
-        shard.write(name, [tensor.flatten().view(torch.uint8).cpu().numpy().data])
+        pieces = tensor.flatten().view(torch.uint8).split(PIECE_BYTES)
+        shard.write(name, (piece.cpu().numpy().data for piece in pieces))
 
 
 if __name__ == "__main__":
@@ -130,4 +150,5 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--shrink", action="store_true", help="write a toy of the same shape, to rehearse on a CPU")
+    parser.add_argument("--sparse_encoders", action="store_true", help="leave the text encoders' layers as holes")
     write(**vars(parser.parse_args()))

@@ -62,9 +62,20 @@ KOHYA_LORA = (
 KOHYA = Baseline("kohya", f"{KOHYA_LORA} --highvram --lowram", steps=8)
 """`--lowram` only spares the weights a trip through host memory before the first step."""
 KOHYA_8GB = Baseline(
-    "kohya", f"{KOHYA_LORA} --fp8_base --blocks_to_swap 28 --gradient_checkpointing", steps=8, alias="kohya-8gb"
+    "kohya", f"{KOHYA_LORA} --fp8_base --blocks_to_swap 28 --gradient_checkpointing", steps=6, alias="kohya-8gb"
 )
 """What its manual advises for a card of 8 GB."""
+KOHYA_24GB = Baseline(
+    "kohya",
+    "--resolution 1024 --sdpa --highvram --gradient_checkpointing --mixed_precision bf16 --full_bf16"
+    " --cache_latents --cache_text_encoder_outputs --max_data_loader_n_workers 2 --learning_rate 5e-5"
+    " --optimizer_type adafactor --optimizer_args relative_step=False scale_parameter=False warmup_init=False"
+    " --lr_scheduler constant_with_warmup --max_grad_norm 0 --fused_backward_pass --blocks_to_swap 8"
+    " --guidance_scale 1 --timestep_sampling shift --discrete_flow_shift 3.1582 --model_prediction_type raw",
+    steps=6,
+    alias="kohya-24gb",
+)
+"""Its manual's command for all of Flux on a card of 24 GB, with the caches in memory."""
 PEERS = KOHYA, KOHYA_8GB, COMPILED_SCRIPT
 """Flux LoRAs. `--only` can set them beside any job."""
 LOADERS = "--dataloader_num_workers 4"
@@ -126,7 +137,12 @@ CASES = {
         whole=True,
         steps=6,
     ),
-    "flux-full-24gb": Case("flux", PREVIEWS | {"gpu_memory": 22, "host_memory": 40}, whole=True, steps=9),
+    "flux-full-24gb": Case(
+        "flux", PREVIEWS | {"gpu_memory": 22, "host_memory": 40}, (KOHYA_24GB,), whole=True, steps=9
+    ),
+    "flux-full-24gb-adafactor": Case(
+        "flux", {"gpu_memory": 22, "host_memory": 40, "optimizer": "adafactor"}, (KOHYA_24GB,), steps=9
+    ),
     "flux-full-zero3": Case(
         "flux",
         COMPILED | {"zero_stage": 3, "gpu_memory": 70},

@@ -1,4 +1,4 @@
-"""kohya's `flux_train_network.py`, from a checkout of sd-scripts and with the libraries that it pins.
+"""kohya's `flux_train_network.py` or `flux_train.py`, from a checkout of sd-scripts and with the libraries that it pins.
 
 It needs a process that has imported none of ours.
 """
@@ -13,7 +13,7 @@ import torch
 
 from .peers import DEVICE, Clock, randomised
 
-HIDDEN = ("kernels", "deepspeed", "jax", "flax", "onnxruntime", "scipy", "sklearn", "timm", "torchaudio", "wandb")
+HIDDEN = "kernels deepspeed jax flax onnxruntime peft scipy sklearn timm torchaudio wandb"
 """Not in its requirements. Its libraries would import them where they are installed, slowly or in vain."""
 DOUBLE_AND_SINGLE_BLOCKS = 19, 38
 
@@ -21,11 +21,12 @@ DOUBLE_AND_SINGLE_BLOCKS = 19, 38
 def train(checkout: Path, libraries: Path, model: Path, flags: list[str], steps: int, shrink: bool) -> dict[str, Any]:
     """Only the tokenizers are read from `model`."""
     sys.path[:0] = str(checkout), str(libraries)
-    sys.modules.update(dict.fromkeys(HIDDEN))
+    sys.modules.update(dict.fromkeys(HIDDEN.split()))
     from library import train_util
 
     _lend_tokenizers(model)
     _lend_weights(fp8="--fp8_base" in flags, swapped="--blocks_to_swap" in flags)
+    _shorten_t5()
     if shrink:
         _shrink()
     clock, add = Clock(steps), train_util.LossRecorder.add
@@ -37,7 +38,8 @@ def train(checkout: Path, libraries: Path, model: Path, flags: list[str], steps:
     train_util.LossRecorder.add = timed_add  # each step ends here, with a loss that it has just waited for
     torch.backends.cuda.enable_cudnn_sdp(False)  # as for diffusers' script
     unread = [f"--{name}=random" for name in ("pretrained_model_name_or_path", "clip_l", "t5xxl", "ae")]
-    return clock.run(checkout / "flux_train_network.py", [*flags, *unread, f"--max_train_steps={steps}"])
+    script = "flux_train_network.py" if "--network_module" in flags else "flux_train.py"
+    return clock.run(checkout / script, [*flags, *unread, f"--max_train_steps={steps}"])
 
 
 def _lend_tokenizers(model: Path) -> None:
@@ -72,10 +74,18 @@ def _lend_weights(*, fp8: bool, swapped: bool) -> None:
         setattr(flux_utils, f"load_{name}", filling(getattr(flux_utils, f"load_{name}"), dtype))
 
 
+def _shorten_t5() -> None:
+    """Its outputs are cached, so one layer gives the same steps as all, and sooner."""
+    from library import flux_utils
+
+    t5 = flux_utils.T5Config
+    flux_utils.T5Config = lambda **config: t5(**config | {"num_layers": 1})
+
+
 def _shrink() -> None:
     from library import flux_models, flux_utils
 
     dev, t5 = flux_models.configs["dev"], flux_utils.T5Config
     dev.params = replace(dev.params, context_in_dim=32, hidden_size=32, num_heads=2, axes_dim=[4, 6, 6])
     dev.ae_params = replace(dev.ae_params, ch=32, ch_mult=[1, 1, 1, 1])
-    flux_utils.T5Config = lambda **config: t5(**config | {"d_model": 32, "d_ff": 32, "num_heads": 2, "num_layers": 1})
+    flux_utils.T5Config = lambda **config: t5(**config | {"d_model": 32, "d_ff": 32, "num_heads": 2})

@@ -19,6 +19,9 @@ import psutil
 
 from .outside import machine
 
+GIB = 2**30
+TRACED_CHANGE = GIB / 20
+
 
 def _forking() -> Any:
     """Importing the stack takes longer than most experiments, so they are forked from a process that has done it."""
@@ -45,37 +48,67 @@ def measured_before(results: Path, name: str) -> dict[str, Any]:
 def measure(
     target: str, *arguments: Any, log: Path, limit: float, environment: dict[str, str], cold: bool = False
 ) -> dict[str, Any]:
-    """`target` is "module.function". A `cold` experiment imports for itself, as a user's would."""
+    """`target` is "module.function". A `cold` experiment imports for itself, as a user's would.
+
+    Beside the `log`, a file that ends in .memory tells how the host's memory rose and fell.
+    """
     context: Any = multiprocessing.get_context("spawn") if cold else _forking()
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(target, arguments, environment, log, sender))
+    log.touch()
     began = time.perf_counter()
     process.start()
     sender.close()
-    with gpu_memory() as peak_gpu:
-        family, host = psutil.Process(process.pid), 0
+    with gpu_memory() as peak_gpu, log.with_suffix(".memory").open("w", buffering=1) as trace:
+        parent = psutil.Process(process.pid)
+        family, host, traced = {parent}, 0, 0
         while not receiver.poll(0.25) and time.perf_counter() - began < limit:
             with contextlib.suppress(psutil.Error):
-                host = max(host, sum(map(_resident, [family, *family.children(recursive=True)])))
+                family.update(members := [parent, *parent.children(recursive=True)])
+                sizes = _resident(members)
+                host = max(host, sum(sizes))
+                if abs(sum(sizes) - traced) > TRACED_CHANGE:
+                    traced = sum(sizes)
+                    figures = f"host {traced / GIB:.2f} (largest process {max(sizes) / GIB:.2f}), GPU {peak_gpu():.2f}"
+                    print(f"{time.perf_counter() - began:5.1f} s: {figures}, after: {_last_line(log)}", file=trace)
         seconds = time.perf_counter() - began
         try:
             result = receiver.recv() if receiver.poll() else {"error": f"no result within {limit:.0f} s"}
         except EOFError:
-            result = {"error": log.read_text().strip().splitlines()[-1][:300]}
+            result = {"error": _last_line(log) or "it died without a word"}
         with contextlib.suppress(psutil.Error):
-            for each in [*family.children(recursive=True), family]:
-                each.kill()
+            family.update(parent.children(recursive=True))
+        _end(family)
         process.join()
     if times := result.pop("step_seconds", None):
         result["seconds_per_step"] = statistics.median(times[len(times) // 3 :])
         result["steps"] = len(times)
-    return result | {"wall_seconds": seconds, "peak_gpu_gib": peak_gpu(), "peak_host_gib": host / 2**30}
+    return result | {"wall_seconds": seconds, "peak_gpu_gib": peak_gpu(), "peak_host_gib": host / GIB}
 
 
-def _resident(process: psutil.Process) -> int:
-    """Small helpers, such as the compiler's, share most of their pages. Asking a large process would slow it down."""
-    size = process.memory_info().rss
-    return size if size > 2**30 else process.memory_full_info().pss
+def _resident(processes: list[psutil.Process]) -> list[int]:
+    """Small helpers, such as the compiler's, share most of their pages. Asking a large process would slow it down.
+
+    A child that is about to start a program still has its parent's very memory, which counts once.
+    """
+    infos = {each: each.memory_info() for each in processes}
+    large = {info for info in infos.values() if info.rss > GIB}
+    return [info.rss for info in large] + [each.memory_full_info().pss for each in infos if infos[each] not in large]
+
+
+def _last_line(log: Path) -> str:
+    return log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """Their memory is free afterwards, or the next experiment would be charged for it."""
+    for each in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
+    for each in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while each.is_running() and (each.status() != psutil.STATUS_ZOMBIE or each.num_threads() > 1):
+                time.sleep(0.05)
 
 
 def _child(target: str, arguments: tuple[Any, ...], environment: dict[str, str], log: Path, sender: Connection) -> None:

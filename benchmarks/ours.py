@@ -28,20 +28,23 @@ from .command import measured, planned, predicted
 from .one_of_many import pretend
 
 
-def write_model(kind: str, folder: Path, shrink: bool, denoiser: dict[str, Any] | None = None) -> None:
-    architectures.write(kind, folder, "cuda" if torch.cuda.is_available() else "cpu", shrink=shrink, **denoiser or {})
+def write_model(
+    kind: str, folder: Path, shrink: bool, denoiser: dict[str, Any] | None = None, sparse_encoders: bool = False
+) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    architectures.write(kind, folder, device, shrink=shrink, sparse_encoders=sparse_encoders, **denoiser or {})
 
 
 def check_export(settings: dict[str, Any]) -> dict[str, Any]:
     """Stock diffusers loads the export, and what it loaded differs from the base."""
     base, output = settings["pretrained_model_name_or_path"], Path(settings["output_dir"])
+    model = Opener(output).open(str(base))
     if "rank" in settings:
-        encoders = {"text_encoder_2": None}
+        encoders = dict.fromkeys(() if settings.get("train_text_encoder") else model.text_encoders)
         pipeline = diffusers.DiffusionPipeline.from_pretrained(base, torch_dtype=torch.bfloat16, **encoders)
         pipeline.load_lora_weights(output)
         changes = [weight for name, weight in pipeline.transformer.named_parameters() if "lora_B" in name][::16]
     else:
-        model = Opener(output).open(str(base))
         name, before = model.denoiser, BaseWeights(model)
         pipeline = diffusers.DiffusionPipeline.from_pretrained(output, torch_dtype=DTYPES[model.dtype(name)])
         matrices = [(key, new) for key, new in getattr(pipeline, name).named_parameters() if new.ndim > 1]

@@ -9,6 +9,7 @@ import math
 import mmap
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ def pinned_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     tensor = torch.frombuffer(pages, dtype=dtype).view(*shape)
     if device.type == "cuda":
+        with suppress(OSError):  # a kernel may have no huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        tensor.zero_()  # on all cores, where the driver would have one fault in every page
         if code := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
             raise BadInput(
                 f"The driver refused to pin more host memory for the weights (CUDA error {code}). Free some, or "
