@@ -32,7 +32,7 @@ class Bench:
 
     def __init__(self, options: argparse.Namespace, name: str) -> None:
         self.options, self.name, self.case = options, name, CASES[name]
-        self.folder, self.model = options.scratch / name, options.models / self.case.model
+        self.folder, self.model = options.outputs / name, options.models / self.case.model
         self.folder.mkdir(parents=True)
 
     def run(self) -> Iterator[dict[str, Any]]:
@@ -181,6 +181,7 @@ def main() -> int:
     parser.add_argument("--class_photos", type=Path, required=True, help="six or fewer")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
     parser.add_argument("--models", type=Path, help="default: in the scratch folder")
+    parser.add_argument("--outputs", type=Path, help="for checkpoints and exports; default: the scratch folder")
     parser.add_argument("--remove_models", action="store_true", help="each after the last job that needs it")
     parser.add_argument("--sparse_encoders", action="store_true", help="leave the text encoders' layers as holes")
     parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
@@ -203,6 +204,7 @@ def main() -> int:
             parser.error(f"{name} needs --{_checkout(known[name])}")
     options.ends = time.monotonic() + options.total_limit
     options.models = options.models or options.scratch / "models"
+    options.outputs = options.outputs or options.scratch
     options.logs = options.logs or options.scratch / "logs"
     options.logs.mkdir(parents=True, exist_ok=True)
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
@@ -211,7 +213,7 @@ def main() -> int:
     for index, name in enumerate(names):
         if time.monotonic() > options.ends:
             raise SystemExit(f"--total_limit left no time for {', '.join(names[index:])}")
-        shutil.rmtree(options.scratch / name, ignore_errors=True)
+        shutil.rmtree(options.outputs / name, ignore_errors=True)
         for result in (bench := Bench(options, name)).run():
             record(options.results, name, result)
         failed |= any("error" in each for each in (result, *result["baselines"].values()))

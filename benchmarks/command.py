@@ -26,8 +26,9 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
     return measured(rows) | prediction
 
 
-def planned(settings: dict[str, Any], ranks: int) -> Job:
-    return prepare(Settings(**settings), Placement("benchmark", ("localhost",), (ranks,), 0, "127.0.0.1", 0))
+def planned(settings: dict[str, Any], ranks: int, *, weights: bool = True) -> Job:
+    placement = Placement("benchmark", ("localhost",), (ranks,), 0, "127.0.0.1", 0)
+    return prepare(Settings(**settings), placement, weights=weights)
 
 
 def predicted(job: Job, *, saves: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""kohya's `flux_train_network.py` or `flux_train.py`, from a checkout of sd-scripts and with the libraries that it pins.
+"""kohya's Flux trainers, from a checkout of sd-scripts and with the libraries that it pins.
 
 It needs a process that has imported none of ours.
 """

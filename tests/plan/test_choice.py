@@ -25,7 +25,7 @@ from trainer.families.model import family_for
 from trainer.job import Job, Layout
 from trainer.plan import summary
 from trainer.plan.hardware import Hardware
-from trainer.plan.memory import GIB, HOST_RUNTIME
+from trainer.plan.memory import GIB
 from trainer.plan.prepare import prepare
 from trainer.plan.workload import Workload
 from trainer.train import stock
@@ -58,7 +58,8 @@ def plan(full_size, photos, tmp_path):
 def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, monkeypatch, name):
     case, result = CASES[name], MEASURED[name]
     prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
-    job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
+    settings = {"gpu_memory": 139, "dino_model": "none", "clip_model": "none"} | case.settings
+    job = plan(case.model, slots=(case.ranks,), **settings | (prior if case.prior else {}))
     layout = Layout(**result["layout"])
     monkeypatch.setattr("trainer.plan.memory.PINS_EXACTLY", Version(result["versions"]["torch"]) >= Version("2.14"))
     predicted = summary.memory(job.model_copy(update={"layout": layout}))
@@ -68,6 +69,8 @@ def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, mo
     assert needed <= predicted["gpu_gib"] <= 1.1 * needed
     assert result["peak_gpu_gib"] <= predicted["gpu_peak_gib"] <= 1.1 * result["peak_gpu_gib"]
     assert result["peak_host_gib"] <= predicted["host_peak_gib" if case.whole else "host_gib"]
+    if case.whole and predicted["offloaded_gib"]:
+        assert predicted["host_peak_gib"] <= 1.1 * result["peak_host_gib"]
 
 
 def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(plan, caplog):
@@ -153,8 +156,17 @@ def test_a_base_that_does_not_fit_streams_as_few_blocks_as_it_can(plan, caplog, 
     assert memory["host_gib"] <= host
     fewer = layout.model_copy(update={"streamed_blocks": layout.streamed_blocks - 1})
     assert summary.memory(job.model_copy(update={"layout": fewer}))["gpu_gib"] > gpu
-    assert f"with {2 * (memory['host_gib'] - HOST_RUNTIME / GIB):.1f} GiB over PCIe" in caplog.text
+    assert f"with {2 * memory['offloaded_gib']:.1f} GiB over PCIe" in caplog.text
     assert ("An exact base would keep" in caplog.text) == bool(codec)
+
+
+def test_the_host_is_charged_for_the_compiler_and_the_scorers_only_if_they_run(plan):
+    def host(**changes):
+        return summary.memory(plan("flux", 79, rank=16, **{"compile": "off"} | changes))["host_gib"]
+
+    drawing = {"validation_prompt": ("sks",)}
+    assert host() == host(**drawing, dino_model="none", clip_model="none") < host(**drawing)
+    assert host() < host(compile="auto", max_train_steps=9, optimizer="adafactor") < host(compile="on")
 
 
 def test_only_a_job_that_draws_keeps_room_to_decode(plan):

@@ -11,7 +11,7 @@ from ..config import Settings
 from ..job import CodecName, Job, Layout
 from .cost import cost_of
 from .hardware import Hardware
-from .memory import GIB, HOST_RUNTIME, Footprint
+from .memory import GIB, Footprint
 from .traffic import over_pcie
 from .workload import Workload
 
@@ -82,7 +82,7 @@ def _announce_streaming(
     layout: Layout, ranked: list[Layout], work: Workload, settings: Settings, hardware: Hardware
 ) -> None:
     def needs(layout: Layout) -> str:
-        host = Footprint.of(work, settings, layout, hardware.ranks).host - HOST_RUNTIME
+        host = Footprint.of(work, settings, layout, hardware.ranks).offloaded
         crossing = over_pcie(work, settings, layout, hardware.ranks)
         return (
             f"{layout.streamed_blocks} of {work.blocks} blocks in {host / GIB:.1f} GiB of host memory, with "

@@ -1,6 +1,7 @@
 """What a layout costs each rank: GPU memory, host memory and checkpoint."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Self
@@ -20,10 +21,16 @@ LONE_COMMUNICATOR = 0.625 * GIB
 WORKSPACE = 0.25 * GIB
 PROMPTS = 1.0 * GIB
 """On their way through a text encoder."""
-HOST_RUNTIME = 5 * GIB
-"""The libraries, the launcher, the compiler's processes, and what building a model takes."""
-HOST_LIBRARIES = 2.5 * GIB
-"""The part of that which is in use while DeepSpeed starts."""
+HOST_RUNTIME = int(2.6 * GIB)
+"""The launcher, and a worker with torch, CUDA's libraries and its buffers for reading weights."""
+HOST_DISTRIBUTED = 1.2 * GIB
+"""DeepSpeed and NCCL."""
+HOST_COMPILING_BLOCKS = 2.1 * GIB
+"""The compiler and its processes, on 16 cores and with no kernel cached."""
+HOST_COMPILING_UPDATE = 1.0 * GIB
+"""The same, where it has only an optimizer's update to compile."""
+HOST_SCORERS = 0.9 * GIB
+"""The default DINO and CLIP, which run on the CPU in fp32."""
 BLOCKS_FREED_LATE = 8
 KEPT_WHEN_COMPILED = 0.85
 """Of a block's activations: the compiler recomputes the cheapest."""
@@ -32,9 +39,9 @@ UPDATE_PIECES = 128
 TUNING = 0.25 * GIB
 """What the compiler takes to time its kernels."""
 HEADROOM = 1.02
-PINS_EXACTLY = tuple(map(int, version("torch").split(".")[:2])) >= (2, 14)
-"""Earlier versions round every pinned tensor up to a power of two."""
-ROUNDED_UP = 1.7
+PINS_EXACTLY_SINCE = (2, 14)
+"""Earlier versions of torch round every pinned tensor up to a power of two."""
+PINS_EXACTLY = tuple(map(int, version("torch").split(".")[:2])) >= PINS_EXACTLY_SINCE
 
 OPTIMIZER_BYTES = {"adamw": 8.0, "adafactor": 0.01, "prodigy": 16.0}
 EIGHT_BIT_BYTES = 2 + 8 / 256
@@ -53,7 +60,12 @@ class Footprint:
     """What the job needs."""
     gpu_peak: float
     """What it takes if the card has room, within --gpu_memory."""
+    offloaded: float
+    """The weights and state that lie in host memory."""
+    host_training: float
+    """What the host holds from the first step on. A save's buffers come on top."""
     host: float
+    """What the job needs: that, or more while DeepSpeed starts."""
     checkpoint: float
     """Over all ranks."""
 
@@ -77,20 +89,24 @@ class Footprint:
         else:  # a gradient like each master weight, and no separate master where the weights can serve
             optimizer = trained * (stored + master - (master if master == value else 0))
 
-        host: float = HOST_RUNTIME
-        if stage == 3 and not layout.offload_parameters:  # DeepSpeed joins a rank's slices on the host
-            host = max(host, HOST_LIBRARIES + trained * share * value)
+        offloaded, units = 0.0, (*work.block_sizes.values(), work.outside_blocks)
         if layout.offload_optimizer:  # it pins the master weights, their gradients and a copy of the weights
-            host += optimizer + 4 * trained * share + sum(_padding(trained * share * size) for size in (4, 4, value))
+            denoiser = trained if work.frozen else sum(units)  # the text encoders' are pinned apart
+            pinned = (values * share * size for values in (denoiser, trained - denoiser) for size in (4, 4, value))
+            offloaded += optimizer + 4 * trained * share + _padding(pinned)
             optimizer = trained * value if stage == 1 else 0
         if streamed := streamed_bytes(work, layout):  # one block is always on its way
-            host, weights = host + sum(streamed), weights - sum(streamed) + max(streamed)
+            offloaded, weights = offloaded + sum(streamed), weights - sum(streamed) + max(streamed)
             if not work.frozen:  # its state goes with a block, and no gradient is kept
                 away = sum(streamed) / value
-                host, optimizer = host + away * state, (trained - away) * state
+                offloaded, optimizer = offloaded + away * state, (trained - away) * state
         elif layout.offload_parameters:
-            host, weights = host + weights * (1 if PINS_EXACTLY else ROUNDED_UP), 0
+            offloaded, weights = offloaded + weights + _padding(size * value * share for size in units), 0
         weights += work.assistant * value  # whole on every rank, in any layout
+
+        joined = trained * share * value * (stage == 3 and not layout.offload_parameters)  # by DeepSpeed, on the host
+        training = offloaded + HOST_RUNTIME + HOST_DISTRIBUTED * (stage > 0 or ranks > 1)
+        training += compiler_on_host(settings, layout) + HOST_SCORERS * _scores(settings)
 
         working = _working(work, settings, layout, share)
         fixed = outside_torch(layout, ranks) + WORKSPACE
@@ -106,7 +122,9 @@ class Footprint:
             working=working,
             gpu=gpu,
             gpu_peak=min(with_room, max(gpu, cap or math.inf)),
-            host=host,
+            offloaded=offloaded,
+            host_training=training,
+            host=max(training, HOST_RUNTIME + joined),
             checkpoint=trained * stored,
         )
 
@@ -140,8 +158,18 @@ def freed_late(work: Workload, layout: Layout) -> float:
     return values * work.bytes_per_value
 
 
-def _padding(pinned: float) -> float:
-    return 0 if PINS_EXACTLY else 2 ** math.ceil(math.log2(pinned)) - pinned
+def compiler_on_host(settings: Settings, layout: Layout) -> float:
+    compiles_update = settings.compile != "off" and (layout.eight_bit_adam or settings.optimizer == "adafactor")
+    return HOST_COMPILING_BLOCKS if layout.compile else HOST_COMPILING_UPDATE * compiles_update
+
+
+def _scores(settings: Settings) -> bool:
+    draws = settings.validation_prompt or settings.export_prompt
+    return bool(draws) and {settings.dino_model, settings.clip_model} != {"none"}
+
+
+def _padding(pinned: Iterable[float]) -> float:
+    return 0 if PINS_EXACTLY else sum(2 ** math.ceil(math.log2(size)) - size for size in pinned if size)
 
 
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:

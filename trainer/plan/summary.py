@@ -3,12 +3,14 @@
 import math
 
 from ..job import Job
-from .memory import GIB, Footprint
+from .memory import GIB, HOST_RUNTIME, Footprint, compiler_on_host
 from .traffic import Traffic, over_pcie
 from .workload import Workload
 
 STORING_RATE = 0.5 * GIB
 """Bytes a second that a node is assumed to get into its folder or bucket. Each save logs what it really took."""
+BYTES_TO_BUILD_A_POSITION = 16
+"""For each value of SD3's table of positions, which diffusers computes in fp64 as it builds the model."""
 
 
 def memory(job: Job) -> dict[str, float]:
@@ -18,7 +20,8 @@ def memory(job: Job) -> dict[str, float]:
     traffic = Traffic.of(work, job.settings, job.layout, job.world_size)
     sizes = vars(footprint) | {"sent_per_step": traffic.total, "between_nodes": traffic.among_all * (job.nodes > 1)}
     sizes["pcie_per_step"] = over_pcie(work, job.settings, job.layout, job.world_size)
-    sizes["host_peak"] = footprint.host + _save_buffers(job, footprint)
+    sizes["host"] = max(footprint.host, HOST_RUNTIME + _building(job))
+    sizes["host_peak"] = max(sizes["host"], footprint.host_training + _save_buffers(job, footprint))
     return {
         "trained_parameters": work.trained,
         **{f"{name}_gib": round(size / GIB, 3) for name, size in sizes.items()},
@@ -26,9 +29,15 @@ def memory(job: Job) -> dict[str, float]:
     }
 
 
+def _building(job: Job) -> float:
+    table = job.model.tensors(job.model.denoiser).get("pos_embed.pos_embed")
+    return table.numel * BYTES_TO_BUILD_A_POSITION if table else 0
+
+
 def _save_buffers(job: Job, footprint: Footprint) -> float:
-    """A save copies state out of the GPU into as much as half of the host memory that is left."""
-    left = (job.settings.host_memory or math.inf) * GIB * job.nodes / job.world_size - footprint.host
+    """A save copies state out of the GPU into as much as half of the host memory that the worker itself leaves."""
+    worker = footprint.host_training - compiler_on_host(job.settings, job.layout)
+    left = (job.settings.host_memory or math.inf) * GIB * job.nodes / job.world_size - worker
     return 0 if job.layout.offload_optimizer else min(footprint.checkpoint / job.world_size, max(0, left) / 2)
 
 
