@@ -130,3 +130,12 @@ def master_weights(output, slot="weight"):
 
 def metrics(output):
     return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
+
+
+def interpret_triton():
+    """In a rank that was started with TRITON_INTERPRET, whose parent had imported Triton before that was set."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpretedFunction
+
+    tl.sum = InterpretedFunction(tl.sum.fn)
+    tl.standard._pick_sum_dtype = tl.standard._pick_sum_dtype.fn

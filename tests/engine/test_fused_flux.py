@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from tests.harness import on_ranks
+from tests.harness import interpret_triton, on_ranks
 from trainer.engine.fp8 import use_fp8_products
 from trainer.engine.units import logical_name
 
@@ -42,12 +42,8 @@ def flux_for(case):
 
 
 def stock_and_fused(case, batch):
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpretedFunction
-
-    tl.sum = InterpretedFunction(tl.sum.fn)  # it was imported before the variable was set
-    tl.standard._pick_sum_dtype = tl.standard._pick_sum_dtype.fn
-    from trainer.families.flux.fused import fuse_flux
+    interpret_triton()
+    from trainer.families.flux.fused import fuse
 
     def passes():
         torch.manual_seed(1)
@@ -59,7 +55,7 @@ def stock_and_fused(case, batch):
     torch.manual_seed(0)
     flux = flux_for(case)
     stock = passes()
-    fuse_flux(flux)
+    fuse(flux)
     return stock, passes(), {type(each).__module__ for each in flux.attn_processors.values()}
 
 
@@ -67,5 +63,5 @@ def stock_and_fused(case, batch):
 def test_fused_blocks_have_the_output_and_gradients_of_the_stock_ones(monkeypatch, case, batch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     ((stock, fused, processors),) = on_ranks(1, stock_and_fused, case, batch)
-    assert processors == {"trainer.families.flux.fused"}
+    assert processors == {"trainer.families.fused.attention"}
     torch.testing.assert_close(fused, stock, rtol=1e-4, atol=1e-4 if case == "fp8" else 1e-5)

@@ -83,10 +83,10 @@ def with_weights(job, trained):
     return pipeline
 
 
-def draw(pipeline, prompt="a photo of sks toy", seed=0, **options):
+def draw(pipeline, prompt="a photo of sks toy", seed=0, text_tokens=64, **options):
     pipeline.set_progress_bar_config(disable=True)
     if "max_sequence_length" in inspect.signature(pipeline.__call__).parameters:
-        options["max_sequence_length"] = 64
+        options["max_sequence_length"] = text_tokens
     options = spec_for(pipeline).size_arguments(32, 32) | {"num_inference_steps": 2, "output_type": "pt"} | options
     options = least_references(spec_for(pipeline)) | options
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]

@@ -30,6 +30,8 @@ class Family(ABC):
     """What it multiplies the level by while it is still in that precision."""
     sees_references = False
     """Whether the text encoder is shown an edit's references."""
+    fused: str | None = None
+    """The module whose `fuse` speeds up the denoiser. It is imported only once Triton is known to run."""
 
     def __init__(self, model: Configs, settings: Settings) -> None:
         self.model, self.settings, self.spec = model, settings, SPECS[model.family]
@@ -93,8 +95,10 @@ class Family(ABC):
     def prepare(self, denoiser: nn.Module) -> None:  # noqa: B027
         """Make the denoiser fit to be trained on any device, with the same answers and the same parameters."""
 
-    def fuse(self, denoiser: nn.Module) -> None:  # noqa: B027
-        """Put faster equivalents in the place of the denoiser's layers. They may need a GPU and Triton."""
+    def fuse(self, denoiser: nn.Module) -> None:
+        """Put faster equivalents in the place of the denoiser's layers. They need a GPU and Triton."""
+        if self.fused:
+            import_module(self.fused).fuse(denoiser)
 
     @abstractmethod
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:

@@ -12,6 +12,7 @@ from ..model import Family, Tensors
 
 class Chroma(Family):
     rounds_time = True
+    fused = f"{__package__}.fused"
 
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
         """The pipeline's mask is of floats, which attention adds to its scores. So the padding counts, and is kept."""

@@ -1,6 +1,5 @@
 """FLUX.1's blocks with so few passes over the tokens that the compiler has little left to gain. They need Triton."""
 
-from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
@@ -9,19 +8,17 @@ import torch.nn.functional as F
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 
-from .projections import project
-from .rotary import norm_and_rotate
+from ..fused.attention import Processor, set_processors
+from ..fused.projections import project
 
 LARGEST_FP16 = torch.finfo(torch.float16).max
 
 
-def fuse_flux(denoiser: nn.Module) -> None:
-    """Heads whose width is no power of two stay as they are."""
+def fuse(denoiser: nn.Module) -> None:
+    set_processors(denoiser, stock.FluxAttention, Processor())
     layer: Any
     for layer in denoiser.modules():
-        if isinstance(layer, stock.FluxAttention) and layer.head_dim.bit_count() == 1:
-            layer.set_processor(_Processor())
-        elif isinstance(layer, stock.FluxTransformerBlock):
+        if isinstance(layer, stock.FluxTransformerBlock):
             layer.forward = MethodType(_double_block, layer)
         elif isinstance(layer, stock.FluxSingleTransformerBlock):
             layer.forward = MethodType(_single_block, layer)
@@ -100,39 +97,3 @@ def _of_both(layer: Any, left: Tensor, right: Tensor) -> Tensor:
 
 def _in_range(tokens: Tensor) -> Tensor:
     return tokens.clamp(-LARGEST_FP16, LARGEST_FP16) if tokens.dtype == torch.float16 else tokens
-
-
-class _Processor:
-    def __call__(
-        self,
-        attn: Any,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor | None,
-        attention_mask: None,
-        image_rotary_emb: tuple[Tensor, Tensor],
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        picture, text = hidden_states, encoder_hidden_states  # a single block has both in the first
-        streams = [_heads(picture, [attn.to_q, attn.to_k, attn.to_v], [attn.norm_q, attn.norm_k])]
-        if text is not None:
-            layers = [attn.add_q_proj, attn.add_k_proj, attn.add_v_proj]
-            streams.insert(0, _heads(text, layers, [attn.norm_added_q, attn.norm_added_k]))
-        query, key, value, query_gains, key_gains = (_joined(parts) for parts in zip(*streams, strict=True))
-        query = norm_and_rotate(query, query_gains[0], *image_rotary_emb, attn.norm_q.eps)
-        key = norm_and_rotate(key, key_gains[0], *image_rotary_emb, attn.norm_k.eps)
-
-        output = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-        output = output.transpose(1, 2).flatten(2)
-        if text is None:
-            return output
-        text, picture = output.split([text.shape[1], picture.shape[1]], dim=1)
-        return project(picture.contiguous(), [attn.to_out[0]])[0], project(text.contiguous(), [attn.to_add_out])[0]
-
-
-def _heads(tokens: Tensor, layers: Sequence[nn.Module], norms: Sequence[Any]) -> list[Tensor]:
-    """Query, key and value, then the gains of the first two. Tokens lie along the second dimension of each."""
-    gains = [norm.weight.expand(1, tokens.shape[1], -1) for norm in norms]
-    return [each.unflatten(-1, (-1, gains[0].shape[-1])) for each in project(tokens, layers)] + gains
-
-
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

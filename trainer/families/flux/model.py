@@ -11,6 +11,7 @@ from ..model import Family, Tensors
 
 class Flux(Family):
     rounds_time = True
+    fused = f"{__package__}.fused"
 
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
         output = module(tokens["input_ids"])  # unmasked: the model was trained to read the padding too
@@ -32,11 +33,6 @@ class Flux(Family):
 
     def pipeline_arguments(self, text: Tensors, negative: Tensors, guidance: float) -> dict[str, Any]:
         return {"prompt_embeds": text["states"], "pooled_prompt_embeds": text["pooled"], "guidance_scale": guidance}
-
-    def fuse(self, denoiser: nn.Module) -> None:
-        from .fused import fuse_flux  # only now is Triton known to be there
-
-        fuse_flux(denoiser)
 
 
 FAMILY = Flux

@@ -21,6 +21,7 @@ class Flux2LatentFamily(Family):
 
 
 class Flux2Klein(Flux2LatentFamily):
+    fused = f"{__package__}.fused"
     layers = (9, 18, 27)
 
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:

@@ -19,6 +19,8 @@ WINDOW = 80
 
 
 class Flux3Klein(Flux2LatentFamily):
+    fused = f"{__package__}.fused"
+
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         (prompt,), words, limit = prompts, tokenizer.tokenizer, self.settings.max_sequence_length
         chat = [[{"role": "user", "content": prompt}]]

@@ -17,6 +17,8 @@ TURBO_SHIFT = math.exp(1.15)
 
 
 class Krea2(QwenLatentFamily):
+    fused = f"{__package__}.fused"
+
     @cached_property
     def layers(self) -> Sequence[int]:
         return self.model.index.get("text_encoder_select_layers") or range(2, 36, 3)

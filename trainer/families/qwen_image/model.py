@@ -31,6 +31,7 @@ class QwenLatentFamily(Family):
 class QwenImage(QwenLatentFamily):
     rounds_time = True
     time_scale = 1
+    fused = f"{__package__}.fused"
 
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         texts = [OPENING + prompt + CLOSING for prompt in prompts]

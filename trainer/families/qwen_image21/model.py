@@ -21,6 +21,7 @@ TOKENS_IN_A_SLOT = 4
 class QwenImage21(QwenLatentFamily):
     rounds_time = True
     time_scale = 1
+    fused = f"{__package__}.fused"
 
     def encode_pixels(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return super().encode_pixels(vae, pad(pixels, (0, 0, 0, 0, 0, 1), value=1))  # opaque

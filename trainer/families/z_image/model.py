@@ -11,6 +11,8 @@ from ..model import Family, Tensors
 
 
 class ZImage(Family):
+    fused = f"{__package__}.fused"
+
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=True)

@@ -1,4 +1,4 @@
-"""The RMS norm and rotary embedding of Flux's queries and keys, as one pass over them in each direction.
+"""The RMS norm and rotary embedding of queries and keys, as one pass over them in each direction.
 
 The compiler takes several, and reads a token's angles again for each head.
 """
@@ -12,8 +12,13 @@ from torch import Tensor
 
 
 def norm_and_rotate(heads: Tensor, gains: Tensor, cos: Tensor, sin: Tensor, epsilon: float) -> Tensor:
-    """`heads` is (batch, tokens, heads, width), and the other three are (tokens, width)."""
-    return _NormAndRotate.apply(*(each.contiguous() for each in (heads, gains, cos, sin)), epsilon)
+    """`heads` is (batch, tokens, heads, width). The other three are (tokens, width), or `gains` only (width,).
+
+    Angles that differ between samples are (batch, tokens, width), and the batch is then taken as one long sample.
+    """
+    tables = [each.expand_as(cos).flatten(0, -2).contiguous() for each in (gains, cos, sin)]
+    samples = heads.contiguous().view(-1, len(tables[0]), *heads.shape[2:])
+    return _NormAndRotate.apply(samples, *tables, epsilon).view_as(heads)
 
 
 class _NormAndRotate(torch.autograd.Function):

@@ -23,11 +23,22 @@ def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     ups = [_scaled(layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER]) for layer in layers]
     bases = [layer.base_layer for layer in layers]
     if all(type(base) is nn.Linear for base in bases):
-        frozen = [base.weight for base in bases] + [base.bias for base in bases]
-        outputs = _Projections.apply(tokens.flatten(0, -2), down, *ups, *frozen)
-        return [output.unflatten(0, tokens.shape[:-1]) for output in outputs]
+        return _products(tokens, down, *ups, *(base.weight for base in bases), *(base.bias for base in bases))
     lows = F.linear(tokens, down).split([up.shape[1] for up in ups], dim=-1)
     return [base(tokens) + F.linear(low, up) for base, low, up in zip(bases, lows, ups, strict=True)]
+
+
+def project_in_parts(tokens: Tensor, layer: Any, widths: list[int]) -> Sequence[Tensor]:
+    """`layer(tokens).split(widths, dim=-1)`. Under a LoRA the parts are never side by side, nor their gradients."""
+    if not (_is_plain_lora(layer) and type(layer.base_layer) is nn.Linear and layer.base_layer.bias is None):
+        return layer(tokens).split(widths, dim=-1)
+    down = layer.lora_A[ADAPTER].weight.repeat(len(widths), 1)
+    ups = _scaled(layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER]).split(widths)
+    return _products(tokens, down, *ups, *layer.base_layer.weight.split(widths), *[None] * len(widths))
+
+
+def _products(tokens: Tensor, *matrices: Tensor | None) -> list[Tensor]:
+    return [each.unflatten(0, tokens.shape[:-1]) for each in _Projections.apply(tokens.flatten(0, -2), *matrices)]
 
 
 def _scaled(weight: Tensor, scale: float) -> Tensor:

@@ -1,0 +1,1 @@
+"""The parts from which families build faster equivalents of their layers. They need Triton."""
