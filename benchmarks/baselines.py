@@ -113,7 +113,7 @@ def zero3(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
         engine.step()
         return torch.as_tensor(engine.get_global_grad_norm())
 
-    return _timed(step, steps)
+    return timed(step, steps)
 
 
 def fsdp2(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def fsdp2(model: Path, ranks: int, steps: int, side: int) -> dict[str, Any]:
         optimizer.zero_grad()
         return norm.to_local()
 
-    return _timed(step, steps)
+    return timed(step, steps)
 
 
 def _flux(model: Path) -> Any:
@@ -161,7 +161,7 @@ def _loss(flux: Any, config: Any, side: int, device: torch.device) -> Tensor:
     return (prediction.float() - noisy).square().mean()
 
 
-def _timed(step: Callable[[], Tensor], steps: int) -> dict[str, Any]:
+def timed(step: Callable[[], Tensor], steps: int) -> dict[str, Any]:
     ends = [time.perf_counter()]
     for _ in range(steps):
         if not step().isfinite():

@@ -12,7 +12,9 @@ from trainer import data
 from trainer.base.console import setup_logging
 from trainer.engine.kernels import choose_kernels
 from trainer.engine.state import WEIGHT
-from trainer.families.model import family_for
+from trainer.engine.world import World
+from trainer.families.model import Family, family_for
+from trainer.job import Job
 from trainer.models.opening import Opener
 from trainer.models.weights import DTYPES, BaseWeights
 from trainer.train.batches import Batches
@@ -80,21 +82,30 @@ class _Unsaved:
     sync = wait = trust = save
 
 
+def _alone(job: Job, world: World) -> tuple[Job, Runtime]:
+    """For the work that the other ranks would share."""
+    return job.model_copy(update={"world_size": 1}), Runtime(replace(world, size=1), 1, threading.Event())
+
+
+def encoded(job: Job, world: World) -> tuple[Family, Batches]:
+    """This rank's batches, with their prompts and latents cached."""
+    family, (own_part, runtime) = family_for(job.model, job.settings), _alone(job, world)
+    prompts = Prompts(job, family, runtime, data.prompts(job.subjects, job.settings))
+    batches = Batches(own_part, family, runtime, data.Dataset(job.subjects, job.settings, job.model.multiple), prompts)
+    batches.encode(range(job.settings.max_train_steps))
+    return family, batches
+
+
 def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]:
     """`train`'s own planning, caches, engine and loop, without the checkpoint and the export at the end."""
     setup_logging(0)
     job, world = planned(settings, ranks), pretend(ranks)
     prediction = predicted(job, saves=False)
-    own_part, runtime = job.model_copy(update={"world_size": 1}), Runtime(replace(world, size=1), 1, threading.Event())
+    own_part, runtime = _alone(job, world)
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     with gpu_budget(job, world.device):
-        family = family_for(job.model, job.settings)
-        prompts = Prompts(job, family, runtime, data.prompts(job.subjects, job.settings))
+        family, batches = encoded(job, world)
         engine = Runtime(world, 1, runtime.stop).load_engine(job, TrainingModel(job, family))
-        batches = Batches(
-            own_part, family, runtime, data.Dataset(job.subjects, job.settings, job.model.multiple), prompts
-        )
-        batches.encode(range(job.settings.max_train_steps))
 
         watched = [shard.values[:4096] for shard in engine.shards() if shard.slot == WEIGHT]
         before, sink = [values.clone() for values in watched], _Unsaved()

@@ -1,0 +1,147 @@
+"""Time a full-size step of each family, beside diffusers' script for it or else a plain loop over the stock model.
+
+python -m benchmarks.families --examples DIFFUSERS/examples/dreambooth --photos DIR [NAME ...]
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .__main__ import REHEARSAL_SIDE, _rank_zero_of
+from .cases import PROMPT
+from .measure import measure
+from .outside import record
+
+STEPS, BASELINE_STEPS = 9, 6
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    script: str = ""
+    """What follows `train_dreambooth_lora_` in its name."""
+    edits: bool = False
+    ranks: int = 1
+    """More than 1: all weights train under ZeRO-3, and this GPU plays one rank of the fewest that the planner accepts."""
+
+
+CASES = {
+    "flux-kontext-lora": Case("flux-kontext", "flux_kontext", edits=True),
+    "flux2-klein-edit-lora": Case("flux2-klein", "flux2_klein_img2img", edits=True),
+    "flux2-dev-lora": Case("flux2-dev", "flux2"),
+    "flux3-klein-lora": Case("flux3-klein"),
+    "qwen-lora": Case("qwen-image", "qwen_image"),
+    "qwen-edit-lora": Case("qwen-edit", edits=True),
+    "qwen-2.1-lora": Case("qwen-2.1"),
+    "krea2-lora": Case("krea2", "krea2"),
+    "z-image-lora": Case("z-image", "z_image"),
+    "chroma-lora": Case("chroma"),
+    "qwen-full-zero3": Case("qwen-image", ranks=4),
+    "flux2-dev-full-zero3": Case("flux2-dev", ranks=8),
+}
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, name: str) -> None:
+        self.options, self.name, self.case = options, name, CASES[name]
+        self.model, self.output = options.scratch / "empty" / self.case.model, options.scratch / name
+        self.shared = {  # under the names that diffusers' scripts have for them too
+            "pretrained_model_name_or_path": str(self.model),
+            "instance_prompt": PROMPT,
+            "output_dir": str(self.output),
+            "resolution": REHEARSAL_SIDE if options.rehearse else 1024,
+            "mixed_precision": "bf16",
+            "train_batch_size": 1,
+        } | ({"rank": 16} if self.case.ranks == 1 else {})
+
+    def run(self) -> dict[str, Any]:
+        shutil.rmtree(self.output, ignore_errors=True)
+        if not (self.model / "model_index.json").exists():
+            self._measure("model", "write_model", self.case.model, self.model, self.options.rehearse)
+        result = self._measure("ours", "steps", self.settings, self.case.ranks, self.options.profile)
+        if self.case.ranks > 1 or "error" in result:
+            return result | {"ranks": self.case.ranks}
+        name, baseline = self._script.name if self.case.script else "loop", self._baseline()
+        return result | {"baselines": {name: baseline}, "baseline_seconds_per_step": baseline.get("seconds_per_step")}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        options, photos = self.options, str(self.options.photos)
+        settings = self.shared | {"instance_data_dir": photos, "work_dir": str(options.scratch / "work")}
+        settings |= {"max_train_steps": STEPS, "compile": "off" if options.rehearse else "on"}
+        if self.case.edits:
+            settings["reference_data_dir"] = [
+                str(shutil.copytree(photos, options.scratch / "before", dirs_exist_ok=True))
+            ]
+        return settings | ({"zero_stage": 3} if self.case.ranks > 1 else {})
+
+    @property
+    def _script(self) -> Path:
+        return self.options.examples / f"train_dreambooth_lora_{self.case.script}.py"
+
+    def _baseline(self) -> dict[str, Any]:
+        """At its best: it recomputes only if it runs out of memory, and gives up cuDNN's attention only if that fails."""
+        recompute, cudnn = False, True
+        while "error" in (result := self._attempt(recompute, cudnn)):
+            if "out of memory" in result["error"] and not recompute:
+                recompute = True
+            elif cudnn:
+                cudnn = False
+            else:
+                break
+        return result | {"gradient_checkpointing": recompute, "cudnn_attention": cudnn}
+
+    def _attempt(self, recompute: bool, cudnn: bool) -> dict[str, Any]:
+        if not self.case.script:
+            return self._measure("baseline", "loop", self.settings, recompute, BASELINE_STEPS, cudnn)
+        photos = self.options.photos
+        pairs = [f"--dataset_name={photos}", "--image_column=after", "--cond_image_column=before"]
+        pairs.append("--caption_column=instruction")
+        flags = [f"--{name}={value}" for name, value in self.shared.items()] + ["--cache_latents", "--allow_tf32"]
+        flags += pairs if self.case.edits else [f"--instance_data_dir={photos}"]
+        flags += ["--gradient_checkpointing"] * recompute
+        return self._measure("baseline", "script", self._script, flags, self.settings, BASELINE_STEPS, cudnn)
+
+    def _measure(self, label: str, function: str, *arguments: Any) -> dict[str, Any]:
+        variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor")}
+        variables |= _rank_zero_of(self.case.ranks) if function == "steps" else {}
+        log = self.options.logs / f"{self.name}.{label}.log"
+        result = measure(f"lent.{function}", *arguments, log=log, limit=self.options.limit, environment=variables)
+        outcome = result.get("error") or result.get("seconds_per_step", "done")
+        print(self.name, label, outcome, f"after {result['wall_seconds']:.0f} s", flush=True)
+        return result
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--examples", type=Path, required=True, help="diffusers' examples/dreambooth")
+    parser.add_argument("--photos", type=Path, required=True)
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
+    parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
+    parser.add_argument("--profile", action="store_true", help="log one step's kernels")
+    parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
+    return parser
+
+
+def main() -> int:
+    options = parser().parse_args()
+    options.logs = options.logs or options.scratch / "logs"
+    options.logs.mkdir(parents=True, exist_ok=True)
+    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+    failed = False
+    for name in options.names or CASES:
+        result = Bench(options, name).run()
+        failed |= any("error" in each for each in (result, *result.get("baselines", {}).values()))
+        record(options.results, name, result)
+    return failed
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
