@@ -26,6 +26,8 @@ SHARD_BYTES = 4 << 30
 PIECE_BYTES = 16 << 20
 """Few enough that the host reuses its buffers, since fresh pages cost more than the copy."""
 IN_A_LAYER = re.compile(r"\.\d+\.")
+PICTURE_MARKS = ("image_token_id", "vision_start_token_id", "vision_end_token_id")
+"""They must be those of the tokenizer, which is the miniature's."""
 STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
@@ -46,8 +48,9 @@ def empty(kind: str, component: str, *, shrink: bool = False, **changes: Any) ->
     with torch.device("meta"):
         if isinstance(small, diffusers.ModelMixin):
             return type(small).from_config(dict(small.config if shrink else ARCHITECTURES[kind][component]) | changes)
+        marks = {name: getattr(small.config, name) for name in PICTURE_MARKS if hasattr(small.config, name)}
         return type(small)(
-            copy.deepcopy(small.config) if shrink else small.config_class(**ARCHITECTURES[kind][component])
+            copy.deepcopy(small.config) if shrink else small.config_class(**ARCHITECTURES[kind][component], **marks)
         )
 
 
