@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.harness import metrics, train
 from trainer.base.errors import BadInput
 from trainer.models.cache import make_once
+from trainer.train import eviction
 
 
 @pytest.fixture
@@ -83,3 +84,39 @@ def test_a_vae_that_decodes_to_nan_is_named_and_leaves_no_black_class_image(mode
     with pytest.raises(BadInput, match="The VAE gives NaN or infinity for a picture that it decodes"):
         train(**job)
     assert not list(tmp_path.glob("toys/*.*g"))
+
+
+def test_idle_entries_are_evicted_by_their_last_use_and_those_of_a_living_run_never(tmp_path, monkeypatch):
+    monkeypatch.setattr(eviction, "IDLE_BYTES", 20)
+    (tmp_path / "recipe").mkdir()
+    entries = {name: tmp_path / "recipe" / f"{name}.safetensors" for name in "abcdef"}
+    living = eviction.hold(tmp_path, [entries["a"]])
+    for age, entry in enumerate(entries.values()):
+        entry.write_bytes(bytes(10))
+        os.utime(entry, (age, age))
+    (tmp_path / "killed.held").write_text("recipe/c.safetensors")
+
+    def left_by_a_run_of(names):
+        eviction.hold(tmp_path, [entries[name] for name in names]).close()
+        return "".join(name for name, entry in entries.items() if entry.exists())
+
+    assert left_by_a_run_of("b") == "abef"
+    assert left_by_a_run_of("") == "abf"
+    living.close()
+    assert left_by_a_run_of("") == "bf"
+    assert not list(tmp_path.glob("*.held"))
+
+
+def keep_nothing_idle():
+    eviction.IDLE_BYTES = 0
+
+
+@pytest.mark.families
+def test_the_prompts_of_ended_runs_do_not_pile_up(settings, tmp_path):
+    def entries_after(name):
+        job = settings("sd", name, instance_prompt=name, max_train_steps=1, work_dir=str(tmp_path / "work"))
+        train(**job, before=keep_nothing_idle)
+        return set(tmp_path.glob("work/cache/text/*/*.safetensors"))
+
+    first, second = entries_after("dog"), entries_after("cat")
+    assert len(first) == len(second) and first != second

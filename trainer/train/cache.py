@@ -36,7 +36,7 @@ class Cache:
 
     def missing(self, items: Mapping[str, T], runtime: Runtime) -> dict[str, T]:
         """The items that any node lacks. Collective."""
-        absent = [key for key in items if not _is_whole(self._path(key))] if runtime.world.is_node_leader else []
+        absent = [key for key in items if not _is_whole(self.path(key))] if runtime.world.is_node_leader else []
         anywhere = set().union(*runtime.world.gather(absent))
         return {key: item for key, item in items.items() if key in anywhere}
 
@@ -66,23 +66,23 @@ class Cache:
         """Once a `SAMPLE` has been written, refuse now what would fill the disk later. Collective."""
 
         def check() -> None:
-            size = mean(self._path(key).stat().st_size for key in keys[:SAMPLE])
-            left = sum(not self._path(key).exists() for key in keys)
+            size = mean(self.path(key).stat().st_size for key in keys[:SAMPLE])
+            left = sum(not self.path(key).exists() for key in keys)
             require_space(self._folder, int(size * left), f"the cache of {left:,} more {label.lower()}", "--work_dir")
 
         if SAMPLE - 1 in written and written.stop < len(keys):
             runtime.world.barrier()
             runtime.world.on_every_rank(lambda: check() if runtime.world.is_node_leader else None)
 
-    def _path(self, key: str) -> Path:
+    def path(self, key: str) -> Path:
         return self._folder / f"{_digest(key)}.safetensors"
 
     def _read(self, key: str) -> Tensors:
-        return safetensors.torch.load(self._path(key).read_bytes())
+        return safetensors.torch.load(self.path(key).read_bytes())
 
     def _write(self, entries: Mapping[str, bytes]) -> None:
         for key, content in entries.items():
-            self._store.write(self._path(key).name, content)
+            self._store.write(self.path(key).name, content)
 
 
 def require_finite(tensors: Tensors, problem: str) -> Tensors:

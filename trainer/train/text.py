@@ -1,6 +1,7 @@
 """Prompts, ready for the step: what the frozen text encoders make of them, and tokens for the ones that train."""
 
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import repeat
@@ -18,6 +19,7 @@ from ..models.loading import load_component
 from .cache import IN_MEMORY, Cache, _serialise, require_finite
 from .encoder_input import EncoderInput, of_edits
 from .encoders import Encoder
+from .eviction import hold
 from .runtime import Runtime, version_of
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,10 @@ class Prompts:
             trains = name in job.trained_text_encoders
             recipe = (model.family, name, family.dtype, job.settings.max_sequence_length, trains)
             versions = (version_of(model, each) for each in (name, family.spec.tokenizer_of(name)))
-            self._caches.append(cache := PromptCache(folder, *recipe, *versions))
+            self._caches.append(PromptCache(folder, *recipe, *versions))
+        if runtime.world.is_node_leader:
+            weakref.finalize(self, hold(folder, [each.path(key) for each in self._caches for key in wanted]).close)
+        for name, cache in zip(model.text_encoders, self._caches, strict=True):
             if missing := cache.missing(wanted, runtime):
                 _fill(cache, missing, job, name, family, runtime)
                 runtime.release_encoders()
@@ -59,7 +64,7 @@ class Prompts:
 class PromptCache(Cache):
     def bound(self, keys: Iterable[str]) -> None:
         """Keep as many in memory as `MEMORY` holds of the largest of these."""
-        largest = max(self._path(key).stat().st_size for key in keys)
+        largest = max(self.path(key).stat().st_size for key in keys)
         self.get = lru_cache(min(IN_MEMORY, MEMORY // largest))(self._read)
 
     def fill_by_node(
