@@ -14,7 +14,8 @@ from .sources import locate
 def read_assistant(location: str, model: Model, cache_dir: Path) -> dict[str, Adapter]:
     """Its adapters, by the path of their layer in the denoiser. It may be in any format that a run can start from."""
     source = locate(location, cache_dir)
-    adapters = read_adapters(source, source.only_file("LoRA", usual=LORA_FILE), model)
+    path = source.only_file("LoRA", usual=LORA_FILE)
+    adapters = read_adapters(source, path, source.tensors([path], weights=True), model)
     for name, adapter in adapters.items():
         if not name.startswith(f"{model.denoiser}.") or len(adapter.shape) != 2:
             raise BadInput(

@@ -62,7 +62,8 @@ class Adapter:
 def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
     source = locate(str(settings.pretrained_lora_name_or_path), cache_dir)
     path = source.only_file("LoRA", usual=LORA_FILE)
-    adapters = read_adapters(source, path, model)
+    tensors = source.tensors([path], weights=True)
+    adapters = read_adapters(source, path, tensors, model)
     theirs, ours = prediction.stated(source.metadata(path)), prediction.stated(prediction.as_metadata(model))
     if theirs and ours and theirs != ours and not settings.prediction_type:
         log.warning(
@@ -81,14 +82,13 @@ def open_lora(settings: Settings, model: Model, cache_dir: Path) -> InitialLora:
         _write(folder / LORA_FILE, adapters, rank, alpha, settings.seed)
 
     recipe = ({name: adapter.scale for name, adapter in adapters.items()}, rank, alpha, settings.seed)
-    folder = make_once(cache_dir, recipe, [info.file for info in source.tensors([path], weights=True).values()], make)
+    folder = make_once(cache_dir, recipe, [info.file for info in tensors.values()], make)
     endings = {component: _endings(model, component, list(adapters)) for component in model.spec.networks}
     return InitialLora(file=folder / LORA_FILE, rank=rank, alpha=alpha, layers=endings)
 
 
-def read_adapters(source: Source, path: str, model: Model) -> dict[str, Adapter]:
-    """The file's adapters, by `<component>.<module>`."""
-    tensors = source.tensors([path], weights=True)
+def read_adapters(source: Source, path: str, tensors: dict[str, TensorInfo], model: Model) -> dict[str, Adapter]:
+    """The adapters that the file's `tensors` make up, by `<component>.<module>`."""
     try:
         return _adapters(tensors, PeftConfig.of(source, path), model, source.label)
     except (ValueError, TypeError, AttributeError, re.error) as error:
