@@ -19,6 +19,7 @@ from trainer.base.errors import BadInput
 from trainer.base.seeds import derive_seed
 from trainer.data import Dataset
 from trainer.plan.workload import Workload
+from trainer.report.usage import loading_code
 
 
 @pytest.fixture
@@ -155,3 +156,10 @@ def test_a_text_encoder_that_sees_references_sees_each_photos_own(settings, mini
     pipeline = stock_pipeline(miniature(kind))
     expected = [pipeline.encode_prompt(job.settings.instance_prompt, view.references())[0] for view in views]
     assert_close(on_ranks(1, prompts_as_trained, job), [expected])
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"), [("qwen-edit", "image=[load_image("), ("qwen-edit-first", "image=load_image(")]
+)
+def test_the_cards_code_passes_references_as_the_pipeline_needs_them(settings, pairs, kind, given):
+    assert given in loading_code(job_for(**settings(kind, **pairs)), "result")

@@ -99,7 +99,9 @@ def _sampling_code(job: Job) -> list[str]:
     arguments = [f"    {name}={value!r}," for name, value in sampling.items() if value is not None]
     if references := _references(job):
         size = settings.resolution, settings.resolution
-        arguments.append(f"    image=[{', '.join(f'load_image({name!r}).resize({size})' for name in references)}],")
+        pictures = [f"load_image({name!r}).resize({size})" for name in references]
+        for name, code in model.spec.reference_arguments(pictures).items():
+            arguments.append(f"    {name}={code if isinstance(code, str) else '[' + ', '.join(code) + ']'},")
     return ["pipe(", *arguments, ").images[0].save('picture.png')"]
 
 

@@ -89,7 +89,8 @@ class Sampler:
         job = self._job
         views = reference_views(job.preview_references, job.settings, job.model.multiple)
         size = views[0].size if views else (job.settings.resolution, job.settings.resolution)
-        return job.model.spec.size_arguments(*size) | ({"image": [view.pixels() for view in views]} if views else {})
+        spec, references = job.model.spec, [view.pixels() for view in views]
+        return spec.size_arguments(*size) | (spec.reference_arguments(references) if references else {})
 
     @cached_property
     def _pipeline(self) -> Any:
