@@ -1,5 +1,6 @@
 """The installed command, from the outside."""
 
+import io
 import json
 import os
 import shutil
@@ -88,3 +89,29 @@ def test_bad_input_exits_2_with_its_cause(settings, photos, tmp_path, change, ca
     assert done.returncode == 2
     assert cause in done.stderr.partition("dreamfleet: error: ")[2]
     assert "Traceback" not in done.stderr
+
+
+def test_plan_escapes_what_stdout_cannot_encode(settings, monkeypatch):
+    job = flags(settings(instance_prompt="a café"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert cli.main(["plan", *job]) == 0
+    assert rb"instance_prompt: a caf\xe9" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("size", "stored", "crops"), [((40, 40), {}, False), ((60, 40), {}, True), ((40, 40), {"center_crop": True}, True)]
+)
+def test_the_demo_crops_where_the_photos_or_the_run_so_far_call_for_it(tmp_path, monkeypatch, size, stored, crops):
+    launched = []
+    monkeypatch.setattr(demo, "launch", lambda settings: launched.append(settings) or 75)
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", size).save(tmp_path / "photos/one.png")
+    open_store(str(tmp_path / "out")).write(RECORD, Record(run="1", state="stopped", settings=stored).encode())
+    places = {
+        "instance_data_dir": "photos",
+        "output_dir": "out",
+        "work_dir": "work",
+        "pretrained_model_name_or_path": "base",
+    }
+    assert demo.main(flags({name: tmp_path / place for name, place in places.items()})) == 75
+    assert launched[0].center_crop == crops

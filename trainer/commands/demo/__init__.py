@@ -15,8 +15,8 @@ from ...config import Parser, Settings
 from ...data import Subject, gather_subjects
 from ...families import demo_family
 from ...parsing import parse
-from ...plan import distilled, unused
-from ...state.record import read_record
+from ...plan import distilled
+from ...state.record import Record, read_record
 from ..train import launch
 from .pictures import draw_subject
 
@@ -32,7 +32,6 @@ DEFAULTS = {
     "output_dir": "demo-output",
     "zero_stage": 3,
     "resolution": 40,
-    "center_crop": True,
     "max_sequence_length": 8,
     "max_train_steps": 1200,
     "global_batch_size": 6,
@@ -60,11 +59,14 @@ def main(argv: Sequence[str]) -> int:
     work_dir, cache_dir = work_folders(settings.work_dir, settings.output_dir)
     if settings.instance_data_dir == MADE_HERE:
         settings = settings.replace(instance_data_dir=str(draw_subject(work_dir / "demo-photos")))
-        _silence(unused.log, "--center_crop")  # a default, for the user's own photos
     _refuse_users_sheet(settings.output_dir)
     subject = _checked_subject(settings, cache_dir)
+    record = read_record(open_with_retries(settings.output_dir))
     if settings.pretrained_model_name_or_path == MADE_HERE:
-        _refuse_earlier_demo(settings.output_dir)
+        _refuse_earlier_demo(record, settings.output_dir)
+    # Square photos need no crop, but a run that has begun with one is continued as it was.
+    if any(photo.width != photo.height for photo in subject.photos) or (record and record.settings.get("center_crop")):
+        settings = settings.with_defaults(center_crop=True)
 
     log.info("Building an untrained miniature model")
     from .sheet import before_and_after  # only now: it imports torch, and a mistake should not wait for that
@@ -72,7 +74,8 @@ def main(argv: Sequence[str]) -> int:
     if settings.pretrained_model_name_or_path == MADE_HERE:
         base = import_module(f"...families.{demo_family()}.demo", __package__).write_base(work_dir / MODEL)
         settings = settings.replace(pretrained_model_name_or_path=str(base))
-        _silence(distilled.log, MODEL)  # it takes no guidance, and so passes for a distilled model
+        # It takes no guidance, and so passes for a distilled model.
+        distilled.log.addFilter(lambda warning: str(base) not in (warning.args or ()))
     if code := launch(settings):
         return code
 
@@ -82,11 +85,6 @@ def main(argv: Sequence[str]) -> int:
     open_with_retries(settings.output_dir).write(SHEET, sheet.getvalue())
     log.info("The photos, and the model's pictures before and after: %s/%s", settings.output_dir.rstrip("/"), SHEET)
     return Exit.FINISHED
-
-
-def _silence(logger: logging.Logger, about: str) -> None:
-    """The demo's own choices are nothing to warn its user of."""
-    logger.addFilter(lambda record: about not in record.getMessage())
 
 
 def _photos_per_pass(settings: Settings) -> int:
@@ -100,8 +98,7 @@ def _refuse_users_sheet(output_dir: str) -> None:
         raise BadInput(f"{store.url(SHEET)} is not the demo's, which would replace it. Choose another --output_dir.")
 
 
-def _refuse_earlier_demo(output_dir: str) -> None:
-    record = read_record(open_with_retries(output_dir))
+def _refuse_earlier_demo(record: Record | None, output_dir: str) -> None:
     base = Path(record.settings.get("pretrained_model_name_or_path", "")).name if record else ""
     if base.startswith("demo-model") and base != MODEL:
         raise BadInput(
