@@ -10,7 +10,6 @@ TERAFLOP = {
     ("sd15", "full"): 2.41,
     ("sdxl", "lora"): 14.2,
     ("sd35", "lora"): 26.7,
-    ("flux2-klein", "lora"): 76.2,
     ("flux2-dev", "lora"): 595,
     ("qwen-image", "lora"): 149,
 }
@@ -177,11 +176,6 @@ CASES = {
         {"rank": 16},
         # With --cache_latents the script crashes in bf16.
         (Baseline("train_dreambooth_lora_sd3.py", f"{LORA_SCRIPT} {LOADERS} --max_sequence_length 256"),),
-    ),
-    "flux2-klein-lora": Case(
-        "flux2-klein",
-        {"rank": 16} | COMPILED,
-        (Baseline("train_dreambooth_lora_flux2_klein.py", f"{LORA_SCRIPT} --cache_latents"),),
     ),
     "qwen-lora-24gb": Case(
         "qwen-image", {"rank": 16} | COMPILED | PREVIEWS | {"gpu_memory": 22, "host_memory": 28}, whole=True, steps=9

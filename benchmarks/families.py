@@ -26,11 +26,12 @@ class Case:
     """What follows `train_dreambooth_lora_` in its name."""
     edits: bool = False
     ranks: int = 1
-    """More than 1: all weights train under ZeRO-3, and this GPU plays one rank of the fewest that the planner accepts."""
+    """More than 1: all weights train under ZeRO-3 on the fewest GPUs that hold them, and this one plays a rank."""
 
 
 CASES = {
     "flux-kontext-lora": Case("flux-kontext", "flux_kontext", edits=True),
+    "flux2-klein-lora": Case("flux2-klein", "flux2_klein"),
     "flux2-klein-edit-lora": Case("flux2-klein", "flux2_klein_img2img", edits=True),
     "flux2-dev-lora": Case("flux2-dev", "flux2"),
     "flux3-klein-lora": Case("flux3-klein"),
@@ -84,10 +85,10 @@ class Bench:
         return self.options.examples / f"train_dreambooth_lora_{self.case.script}.py"
 
     def _baseline(self) -> dict[str, Any]:
-        """At its best: it recomputes only if it runs out of memory, and gives up cuDNN's attention only if that fails."""
+        """At its best: it recomputes only if memory runs out, and gives up cuDNN's attention only if that fails."""
         recompute, cudnn = False, True
         while "error" in (result := self._attempt(recompute, cudnn)):
-            if "out of memory" in result["error"] and not recompute:
+            if "OutOfMemoryError" in self._log("baseline").read_text() and not recompute:
                 recompute = True
             elif cudnn:
                 cudnn = False
@@ -106,10 +107,13 @@ class Bench:
         flags += ["--gradient_checkpointing"] * recompute
         return self._measure("baseline", "script", self._script, flags, self.settings, BASELINE_STEPS, cudnn)
 
+    def _log(self, label: str) -> Path:
+        return self.options.logs / f"{self.name}.{label}.log"
+
     def _measure(self, label: str, function: str, *arguments: Any) -> dict[str, Any]:
         variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor")}
         variables |= _rank_zero_of(self.case.ranks) if function == "steps" else {}
-        log = self.options.logs / f"{self.name}.{label}.log"
+        log = self._log(label)
         result = measure(f"lent.{function}", *arguments, log=log, limit=self.options.limit, environment=variables)
         outcome = result.get("error") or result.get("seconds_per_step", "done")
         print(self.name, label, outcome, f"after {result['wall_seconds']:.0f} s", flush=True)

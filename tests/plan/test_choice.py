@@ -37,12 +37,12 @@ FLUX_WEIGHTS = 2 * 11_901_408_320
 
 @pytest.fixture
 def plan(full_size, photos, tmp_path):
-    def plan(kind, gpu_memory, slots=(1,), **changes):
+    def plan(kind, gpu_memory, slots=(1,), instance_data_dir=photos, **changes):
         if SPECS[architectures.FAMILY[kind]].needs_references:
             changes["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before", dirs_exist_ok=True))]
         settings = Settings(
             pretrained_model_name_or_path=full_size(kind),
-            instance_data_dir=str(photos),
+            instance_data_dir=str(instance_data_dir),
             instance_prompt="a photo of sks toy",
             output_dir=str(tmp_path / "output"),
             work_dir=str(tmp_path),

@@ -14,7 +14,7 @@ from trainer.plan.workload import Workload
 
 FITTED = (
     *("flux-lora", "flux-lora-fp8", "flux-lora-24gb", "flux-full-zero3", "flux-full-zero3-of-4", "flux-full-1gpu"),
-    *("sd15-full", "sd15-zero3-text-encoder", "sdxl-lora", "sd35-lora", "flux2-klein-lora"),
+    *("sd15-full", "sd15-zero3-text-encoder", "sdxl-lora", "sd35-lora"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .kohya import KohyaScripts
 from .naming import VAE, Config, Place, Scheme, Section
@@ -15,7 +15,18 @@ JOINT_ATTENTION = (
 )
 CLIP_BLOCKS = r"(text_model\.)?encoder\.layers\.\d+"
 SAVED_BY_BLOCK = 16.5
-"""Values that a transformer's block saves for the backward pass, for each value of its input. Fitted to benchmarks."""
+"""Values that an ordinary block saves for the backward pass, for each value of its input."""
+
+
+class Saved(NamedTuple):
+    """The same for a family's blocks under its usual LoRA, by the kernels that they run on."""
+
+    compiled: float = 14.0
+    """Fitted to benchmarks. A test counts the others."""
+    fused: float = SAVED_BY_BLOCK
+    stock: float = SAVED_BY_BLOCK
+    more_if_trained: float = 0
+    """Unless they are compiled."""
 
 
 class Configs(Protocol):
@@ -67,6 +78,9 @@ class Spec:
     """What the number of tokens along a picture's side must divide by."""
     has_fixed_shapes = True
     """Whether steps can be CUDA graphs: all prompts' conditioning has one shape, and nothing comes from the host."""
+    pads_prompts = True
+    """Whether all reach the blocks with one length. Each other length is compiled apart."""
+    saved = Saved()
     is_fused = False
     """Whether `Family.fuse` leaves so little for the compiler to gain that only a long run repays it."""
     objective: Literal["flow", "diffusion"] = "flow"
@@ -151,7 +165,7 @@ class Spec:
         return pixels * (1 + references), text_tokens
 
     def activations(self, model: Configs, pixels: int, text_tokens: int, *, frozen: bool) -> tuple[float, float]:
-        """The values that one picture saves for the backward pass, and those among them that are blocks' inputs."""
+        """The values that one picture saves in ordinary blocks, and those among them that are the blocks' inputs."""
         inputs = (pixels / model.token_side**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))
         return SAVED_BY_BLOCK * inputs, inputs
 

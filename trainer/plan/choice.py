@@ -147,7 +147,7 @@ def _compiles(work: Workload, settings: Settings, hardware: Hardware, codec: Cod
     if settings.compile != "auto" or not hardware.is_cuda:
         return settings.compile == "on"
     passes = settings.max_train_steps * settings.gradient_accumulation_steps
-    kernels = work.shapes * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
+    kernels = work.shapes * work.prompt_lengths * (4 if work.is_unet else 1)  # every level of a UNet is compiled apart
     gain = GAIN_WHEN_FUSED if work.is_fused and not (codec or settings.fp8_matmul) else 1
     return gain * passes * work.activations > COMPILING_PAYS * kernels
 

@@ -95,7 +95,7 @@ def predict(job: Job) -> dict[str, float] | None:
     shown = steps * job.global_batch_size * (1 + settings.with_prior_preservation)
     views = min(shown, count_views(job.subjects, settings, model.multiple))
     stored = sum(file.stat().st_size for name in model.spec.networks for file in model.weight_files(name))
-    each_shape = RECORDING_SECONDS * layout.cuda_graph + COMPILING_SECONDS * layout.compile
+    each_shape = RECORDING_SECONDS * layout.cuda_graph + COMPILING_SECONDS * layout.compile * work.prompt_lengths
     checkpoint = Footprint.of(work, settings, layout, ranks).checkpoint
     parts = {
         "start": LAUNCH_SECONDS + stored / READING_RATE,

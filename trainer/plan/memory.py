@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Self
 
 from ..config import Settings
+from ..families.spec import SAVED_BY_BLOCK
 from ..job import CodecName, Layout
 from .deepspeed import BUCKET, OPTIMIZER_PIECE
 from .workload import Workload
@@ -32,8 +33,6 @@ HOST_COMPILING_UPDATE = 1.0 * GIB
 HOST_SCORERS = 0.9 * GIB
 """The default DINO and CLIP, which run on the CPU in fp32."""
 BLOCKS_FREED_LATE = 8
-KEPT_WHEN_COMPILED = 0.85
-"""Of a block's activations: the compiler recomputes the cheapest."""
 UPDATE_PIECES = 128
 """8-bit AdamW updates the weights in so many pieces, which bounds its fp32 temporaries."""
 TUNING = 0.25 * GIB
@@ -172,12 +171,17 @@ def _padding(pinned: Iterable[float]) -> float:
     return 0 if PINS_EXACTLY else sum(2 ** math.ceil(math.log2(size)) - size for size in pinned if size)
 
 
+def saved_values(work: Workload, settings: Settings, layout: Layout) -> float:
+    """What the passes keep if nothing is recomputed."""
+    saved = work.saved
+    eager = (saved.stock if settings.compile == "off" else saved.fused) + saved.more_if_trained * (not work.frozen)
+    return work.activations * (saved.compiled if layout.compile else eager) / SAVED_BY_BLOCK
+
+
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
     value = work.bytes_per_value
     block = work.largest_block * value
-    activations = work.activations * (
-        KEPT_WHEN_COMPILED if layout.compile or (work.is_fused and settings.compile != "off") else 1
-    )
+    activations = saved_values(work, settings, layout)
     kept = (1 - layout.recompute) * activations + layout.recompute * work.block_inputs
     # A block's own backward pass. A UNet's first blocks are its largest, and kept activations leave gaps between them.
     live_blocks = 1.5 if layout.recompute == 1 and not work.is_unet else 4

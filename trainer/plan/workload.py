@@ -9,7 +9,8 @@ from typing import Self
 
 from ..base.errors import BadInput
 from ..config import Settings
-from ..data import Dataset
+from ..data import Dataset, Subject, prompts
+from ..families.spec import Saved
 from ..job import Job
 from ..models import Model
 from .streaming import streamed_blocks
@@ -50,10 +51,14 @@ class Workload:
     tokens: float
     """That pass through a block. A UNet's count is that of its first level."""
     activations: float
+    """In ordinary blocks."""
+    saved: Saved
     block_inputs: float
     """What remains of the activations when every block is recomputed."""
     shapes: int
     """How many sizes of picture the run has."""
+    prompt_lengths: int
+    """At most."""
     denoiser_calls: int
     """In one forward pass."""
     is_unet: bool
@@ -71,12 +76,13 @@ class Workload:
 
     @classmethod
     def of_job(cls, job: Job) -> Self:
-        pictures = Dataset(job.subjects, job.settings, job.model.multiple).sizes
-        return cls.of(job.model, job.settings, pictures, job.assistant_size)
+        return cls.of(job.model, job.settings, job.subjects, job.assistant_size)
 
     @classmethod
-    def of(cls, model: Model, settings: Settings, pictures: Sequence[tuple[int, int]], assistant: int) -> Self:
-        """`pictures` are the sizes that the run trains at, and `assistant` counts the values of its assistant LoRA."""
+    def of(cls, model: Model, settings: Settings, subjects: Sequence[Subject], assistant: int) -> Self:
+        """`assistant` counts the values of the run's assistant LoRA."""
+        pictures = Dataset(subjects, settings, model.multiple).sizes
+        own_prompts = set(prompts(subjects, settings)) - {subject.class_prompt for subject in subjects}
         area, references = max(map(math.prod, pictures)), len(settings.reference_data_dir)
         pixels, text = model.spec.with_references(area, settings.max_sequence_length, references)
         in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
@@ -110,8 +116,10 @@ class Workload:
             block_sizes={name: size for name, size in blocks.items() if name},
             tokens=images * (pixels / model.token_side**2 + text),
             activations=images * activations,
+            saved=model.spec.saved,
             block_inputs=images * inputs,
             shapes=len(pictures),
+            prompt_lengths=1 if model.spec.pads_prompts else max(1, len(own_prompts)),
             denoiser_calls=1 if model.spec.predicts_batches else images,
             is_unet=model.denoiser == "unet",
             has_fixed_shapes=model.spec.has_fixed_shapes,

@@ -2,7 +2,7 @@ import re
 
 from ..flux.spec import FluxSpec, TwoStreamSpec
 from ..naming import T5, Config, Place, Section
-from ..spec import Shapes
+from ..spec import Saved, Shapes
 
 
 class ChromaSpec(TwoStreamSpec):
@@ -11,6 +11,7 @@ class ChromaSpec(TwoStreamSpec):
     sibling_pipelines = ("ChromaImg2ImgPipeline",)
     denoiser_class = "ChromaTransformer2DModel"
     has_fixed_shapes = False  # diffusers makes its embedding of guidance on the host, in every call
+    saved = Saved(compiled=15.0, fused=15.6, stock=17.6, more_if_trained=6.1)
     defaults = {**FluxSpec.defaults, "num_inference_steps": 35, "validation_guidance_scale": 5.0}
 
     def original_place(self, name: str, config: Config) -> Place:

@@ -1,6 +1,6 @@
 from ..kohya import JOINT_LAYERS, KohyaScripts
 from ..naming import CLIP_L, T5, Config, Place, Section, rename, stack
-from ..spec import JOINT_ATTENTION, Configs, Shapes, Spec
+from ..spec import JOINT_ATTENTION, Configs, Saved, Shapes, Spec
 from . import xlabs
 
 ENDS = {
@@ -63,6 +63,7 @@ class FluxSpec(TwoStreamSpec):
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = ("text_encoder",)
     takes_guidance = True
+    saved = Saved(fused=14.1, more_if_trained=4.7)
     is_fused = True
     defaults = {
         "max_train_steps": 1000,

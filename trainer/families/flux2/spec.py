@@ -1,5 +1,5 @@
 from ..flux.spec import TwoStreamSpec
-from ..spec import JOINT_ATTENTION
+from ..spec import JOINT_ATTENTION, Saved
 
 
 class Flux2KleinSpec(TwoStreamSpec):
@@ -8,6 +8,7 @@ class Flux2KleinSpec(TwoStreamSpec):
     denoiser_class = "Flux2Transformer2DModel"
     vae_class = "AutoencoderKLFlux2"
     reference_frames = tuple(range(10, 101, 10))
+    saved = Saved(compiled=16.2, fused=20.7, stock=24.1, more_if_trained=4.9)
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,

@@ -1,5 +1,5 @@
 from ..naming import Config, Place, rename
-from ..spec import ATTENTION, Configs, Shapes, Spec
+from ..spec import ATTENTION, Configs, Saved, Shapes, Spec
 
 ORIGINAL = {
     "x_embedders": "emb_in",
@@ -31,10 +31,11 @@ class Flux3KleinSpec(Spec):
     vae_class = "AutoencoderKLFlux2"
     blocks = r"(mode_blocks\.\w+|txt_mode_blocks|single_transformer_blocks)\.\d+"
     packing = 2
-    has_fixed_shapes = False
+    has_fixed_shapes = pads_prompts = False
     predicts_batches = False
     draws_batches = False
     reference_frames = tuple(range(-1, -11, -1))
+    saved = Saved(fused=19.8, stock=22.0, more_if_trained=6.0)
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,

@@ -1,6 +1,6 @@
 from ..naming import Config, Place, rename
 from ..qwen_image.spec import QwenLatentSpec
-from ..spec import ATTENTION
+from ..spec import ATTENTION, Saved
 
 NAMES = {
     "img_in": "first",
@@ -35,6 +35,7 @@ class Krea2Spec(QwenLatentSpec):
     pipeline_class = "Krea2Pipeline"
     denoiser_class = "Krea2Transformer2DModel"
     lora_rate = 3e-4
+    saved = Saved(compiled=18.4, fused=29.4, stock=30.5, more_if_trained=4.3)
     defaults = {
         "max_train_steps": 1000,
         "adam_weight_decay": 1e-4,

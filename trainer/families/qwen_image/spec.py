@@ -1,7 +1,7 @@
 from typing import Any
 
 from ..naming import Config, Section
-from ..spec import ATTENTION, Spec
+from ..spec import ATTENTION, Saved, Spec
 
 
 class QwenLatentSpec(Spec):
@@ -10,7 +10,7 @@ class QwenLatentSpec(Spec):
     vae_class = "AutoencoderKLQwenImage"
     blocks = r"transformer_blocks\.\d+"
     packing = 2
-    has_fixed_shapes = False
+    has_fixed_shapes = pads_prompts = False
 
     def vae_scale(self, config: Config) -> int:
         return 2 ** len(config["temperal_downsample"])
@@ -27,6 +27,7 @@ class QwenImageSpec(QwenLatentSpec):
     pipeline_class = "QwenImagePipeline"
     sibling_pipelines: tuple[str, ...] = ("QwenImageImg2ImgPipeline",)
     denoiser_class = "QwenImageTransformer2DModel"
+    saved = Saved(fused=13.3, stock=16.9, more_if_trained=9.1)
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,

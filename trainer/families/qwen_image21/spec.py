@@ -1,6 +1,6 @@
 from ..naming import Config, Place, rename, stack
 from ..qwen_image.spec import QwenImageSpec
-from ..spec import ATTENTION, Configs
+from ..spec import ATTENTION, Configs, Saved
 
 
 class QwenImage21Spec(QwenImageSpec):
@@ -12,6 +12,7 @@ class QwenImage21Spec(QwenImageSpec):
     packing = 1
     side_in_tokens = 2
     predicts_batches = False
+    saved = Saved(compiled=16.4, fused=23.3, stock=27.1, more_if_trained=8.2)
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,

@@ -1,5 +1,5 @@
 from ..naming import Config, Place, rename, stack
-from ..spec import ATTENTION, Configs, Spec
+from ..spec import ATTENTION, Configs, Saved, Spec
 
 NAMES = {
     "all_(final_layer|x_embedder).2-1": r"\1",
@@ -16,7 +16,8 @@ class ZImageSpec(Spec):
     denoiser_class = "ZImageTransformer2DModel"
     blocks = r"(noise_refiner|context_refiner|layers)\.\d+"
     patch_size = 2
-    has_fixed_shapes = False
+    has_fixed_shapes = pads_prompts = False
+    saved = Saved(compiled=14.2, fused=27.3, stock=31.0, more_if_trained=11.8)
     defaults = {
         "max_train_steps": 1000,
         "adam_weight_decay": 1e-4,

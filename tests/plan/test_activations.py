@@ -1,0 +1,110 @@
+"""What the planner takes a family's passes to keep, against a count of the live tensors in a pass with no values."""
+
+import shutil
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.families import CASES
+from tests.plan.test_choice import MEASURED, plan  # noqa: F401
+from trainer.families.fused import rotary
+from trainer.families.model import family_for
+from trainer.job import Layout
+from trainer.plan import summary
+from trainer.plan.memory import saved_values
+from trainer.plan.workload import Workload
+from trainer.train.model import TrainingModel
+
+pytestmark = pytest.mark.families
+
+LONGEST_PROMPT = {
+    "flux": {"states": (1, 512, 4096), "pooled": (1, 768)},
+    "chroma": {"states": (1, 512, 4096), "mask": (1, 512)},
+    "flux2-klein": {"states": (1, 512, 7680)},
+    "flux3-klein": {"states/0": (480, 20480)},
+    "krea2": {"states": (1, 512, 12, 2560)},
+    "qwen-image": {"states": (1, 512, 3584)},
+    "qwen-2.1": {"states/0": (512, 4096)},
+    "z-image": {"states/0": (512, 2560)},
+}
+
+
+class LiveBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        given = storages((args, kwargs))
+        for key, storage in storages(result).items():
+            if key not in given:
+                self.live[key] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, key)
+        return result
+
+
+def storages(tree):
+    found = (leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return {storage._cdata: storage for storage in found}
+
+
+class OneKernel(torch.autograd.Function):
+    """Attention as a GPU runs it. With no device, torch would spell it out and keep its scores."""
+
+    @staticmethod
+    def forward(ctx, query, *others):
+        output = torch.empty_like(query.transpose(1, 2).contiguous()).transpose(1, 2)
+        ctx.save_for_backward(query, *others, output)
+        return output
+
+
+def without_values(shape):
+    return torch.empty(shape, device="meta", dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("options", [{"rank": 16}, {"rank": 16, "compile": "off"}, {}], ids=["fused", "stock", "full"])
+@pytest.mark.parametrize("model", LONGEST_PROMPT)
+def test_the_values_that_eager_blocks_save_are_counted(plan, monkeypatch, model, options):  # noqa: F811
+    def attention(query, key, value, attn_mask=None, **_):
+        return OneKernel.apply(query, key, value, attn_mask)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(rotary, "_launch", lambda *_: None)
+    job = plan(model, 1000, resolution=1024, max_train_steps=1, **options)
+    family = family_for(job.model, job.settings)
+    denoiser = TrainingModel(job, family).denoiser.to("meta", torch.bfloat16)
+    if "compile" not in options:
+        family.fuse(denoiser)
+    side, channels = 1024 // job.model.vae_scale, family.spec.latent_channels(job.model.config("vae"))
+    noisy, time = without_values((1, channels, side, side)), without_values(1).float()
+    text = {name: without_values(shape) for name, shape in LONGEST_PROMPT[model].items()}
+    with LiveBytes() as counter:
+        prediction = family.predict(denoiser, noisy, time, text, None)
+    kept = sum(counter.live.values()) / prediction.element_size()
+    assert saved_values(Workload.of_job(job), job.settings, job.layout) == pytest.approx(kept, rel=0.03)
+
+
+@pytest.mark.parametrize("name", [name for name in MEASURED if name in CASES])
+def test_a_familys_memory_is_a_little_above_what_was_measured(plan, photos, tmp_path, name):  # noqa: F811
+    case, result = CASES[name], MEASURED[name]
+    options = {"rank": 16} if case.ranks == 1 else {"zero_stage": 3}
+    if case.edits:
+        options["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before"))]
+    job = plan(case.model, 79, slots=(case.ranks,), resolution=1024, **options)
+    job = job.model_copy(update={"layout": Layout(**result["layout"])})
+    assert result["peak_gpu_gib"] <= summary.memory(job)["gpu_peak_gib"] <= 1.1 * result["peak_gpu_gib"]
+
+
+def test_captions_that_keep_their_lengths_are_not_compiled_one_by_one(plan, photos, tmp_path):  # noqa: F811
+    captioned = shutil.copytree(photos, tmp_path / "captioned")
+    for words, photo in enumerate(sorted(captioned.iterdir()), 1):
+        photo.with_suffix(".txt").write_text("a " * words)
+    job = {"rank": 16, "max_train_steps": 400}
+    assert plan("qwen-image", 79, **job).layout.compile
+    assert not plan("qwen-image", 79, **job, instance_data_dir=str(captioned)).layout.compile
+    assert plan("chroma", 79, **job, instance_data_dir=str(captioned)).layout.compile
