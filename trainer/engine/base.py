@@ -143,7 +143,7 @@ class Engine(ABC):
         def gather(name: str) -> Tensor:
             whole = torch.zeros(shapes[name], device=self.world.device)
             if shard := owned.get(name):
-                whole.view(-1)[shard.start : shard.stop] = shard.values
+                whole.view(-1)[shard.start : shard.stop] = shard.values.to(whole.device)  # or the host would convert
             if self.world.size > 1:
                 dist.reduce(whole, dst=0)
             return whole
