@@ -13,14 +13,15 @@ from .rotary import norm_and_rotate
 
 Angles = tuple[Tensor, Tensor]
 """Cosines and sines, (tokens, width) or (batch, tokens, width). Each stands twice, for a pair of columns."""
+Heads = tuple[Tensor, Tensor, Tensor]
+"""Query, key and value, each (batch, tokens, heads, width)."""
 
 
-def set_processors(blocks: nn.Module, kind: type, processor: object) -> None:
+def set_processors(blocks: nn.Module, kind: type[Any], processor: object) -> None:
     """On every layer of that kind, but for heads with no norm or whose width is no power of two."""
-    layer: Any
     for layer in blocks.modules():
         if isinstance(layer, kind) and fits(layer):
-            layer.set_processor(processor)  # type: ignore[attr-defined]
+            layer.set_processor(processor)
 
 
 def fits(attn: Any) -> bool:
@@ -41,13 +42,13 @@ def angles_of(pairs: Tensor) -> Angles:
     return cos, sin
 
 
-def heads(projected: Sequence[Tensor], gains: Sequence[Tensor], angles: Angles, epsilon: float) -> list[Tensor]:
-    """Query, key and value as (batch, tokens, heads, width), the first two normalised with `gains` and rotated."""
-    *turned, value = (each.unflatten(-1, (-1, gains[0].shape[-1])) for each in projected)
-    return [norm_and_rotate(each, gain, *angles, epsilon) for each, gain in zip(turned, gains, strict=True)] + [value]
+def heads(projected: Sequence[Tensor], gains: Sequence[Tensor], angles: Angles, epsilon: float) -> Heads:
+    """Query and key are normalised, each with its `gains`, and rotated."""
+    query, key, value = (each.unflatten(-1, (-1, gains[0].shape[-1])) for each in projected)
+    return norm_and_rotate(query, gains[0], *angles, epsilon), norm_and_rotate(key, gains[1], *angles, epsilon), value
 
 
-def own_heads(attn: Any, tokens: Tensor, angles: Angles) -> list[Tensor]:
+def own_heads(attn: Any, tokens: Tensor, angles: Angles) -> Heads:
     """The same, of a layer with one stream."""
     projected = project(tokens, [attn.to_q, attn.to_k, attn.to_v])
     return heads(projected, [attn.norm_q.weight, attn.norm_k.weight], angles, attn.norm_q.eps)
@@ -55,8 +56,8 @@ def own_heads(attn: Any, tokens: Tensor, angles: Angles) -> list[Tensor]:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
     """Returns (batch, tokens, heads · width)."""
-    by_head = (each.transpose(1, 2) for each in (query, key, value))
-    return F.scaled_dot_product_attention(*by_head, attn_mask=mask, is_causal=causal).transpose(1, 2).flatten(2)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
 
 
 def attend_jointly(

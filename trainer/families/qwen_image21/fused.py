@@ -20,7 +20,7 @@ def fuse(denoiser: Any) -> None:
 class _Processor(QwenImage21AttnProcessor):
     def __call__(self, attn: Any, hidden_states: Tensor, rotary_emb: Tensor, **layout: Any) -> Tensor:
         """Padded prompts, references and cached keys are left to diffusers."""
-        segments = layout["segments"] or ()
+        segments = layout["segments"] or []
         if len(segments) != 1 or layout["key_valid"] is not None or layout["layer_cache"] is not None:
             return super().__call__(attn, hidden_states, rotary_emb=torch.view_as_complex(rotary_emb), **layout)
         ((_, length, is_text),) = segments
