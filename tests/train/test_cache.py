@@ -11,6 +11,7 @@ from tests.harness import metrics, train
 from trainer.base.errors import BadInput
 from trainer.models.cache import make_once
 from trainer.train import eviction
+from trainer.train.cache import Cache
 
 
 @pytest.fixture
@@ -88,13 +89,13 @@ def test_a_vae_that_decodes_to_nan_is_named_and_leaves_no_black_class_image(mode
 
 def test_idle_entries_are_evicted_by_their_last_use_and_those_of_a_living_run_never(tmp_path, monkeypatch):
     monkeypatch.setattr(eviction, "IDLE_BYTES", 20)
-    (tmp_path / "recipe").mkdir()
-    entries = {name: tmp_path / "recipe" / f"{name}.safetensors" for name in "abcdef"}
+    entries = {name: Cache(tmp_path, "recipe").path(name) for name in "abcdef"}
+    entries["a"].parent.mkdir()
     living = eviction.hold(tmp_path, [entries["a"]])
     for age, entry in enumerate(entries.values()):
         entry.write_bytes(bytes(10))
         os.utime(entry, (age, age))
-    (tmp_path / "killed.held").write_text("recipe/c.safetensors")
+    (tmp_path / f"{'dead' * 4}.held").write_text(str(entries["c"].relative_to(tmp_path)))
 
     def left_by_a_run_of(names):
         eviction.hold(tmp_path, [entries[name] for name in names]).close()
@@ -105,6 +106,17 @@ def test_idle_entries_are_evicted_by_their_last_use_and_those_of_a_living_run_ne
     living.close()
     assert left_by_a_run_of("") == "bf"
     assert not list(tmp_path.glob("*.held"))
+
+
+def test_files_that_no_run_wrote_are_not_evicted(tmp_path, monkeypatch):
+    monkeypatch.setattr(eviction, "IDLE_BYTES", 0)
+    (tmp_path / "portraits").mkdir()
+    theirs = [tmp_path / "portraits/embeddings.safetensors", tmp_path / "notes.held"]
+    for file in theirs:
+        file.write_text("mine")
+    (tmp_path / "portraits/moved.safetensors").symlink_to("nowhere")
+    eviction.hold(tmp_path, []).close()
+    assert [file.read_text() for file in theirs] == ["mine", "mine"]
 
 
 def keep_nothing_idle():

@@ -13,6 +13,9 @@ from ..base.storage.folder import disk_errors, locked
 
 IDLE_BYTES = 8 * 10**9
 """Of the entries that no living run needs, so many stay for later ones."""
+_HEX = "[0-9a-f]"
+ENTRIES, LISTS = f"{_HEX * 32}/{_HEX * 32}.safetensors", f"{_HEX * 16}.held"
+"""The names that runs give. `--work_dir` may be a folder in which the user keeps other files, and those stay."""
 
 
 def hold(folder: Path, entries: list[Path]) -> ExitStack:
@@ -30,8 +33,8 @@ def hold(folder: Path, entries: list[Path]) -> ExitStack:
 
 
 def _evict(folder: Path) -> None:
-    needed = {folder / name for file in folder.glob("*.held") for name in _still_held(file)}
-    idle = {entry: entry.stat() for entry in folder.glob("*/*.safetensors") if entry not in needed}
+    needed = {folder / name for file in folder.glob(LISTS) for name in _still_held(file)}
+    idle = {entry: entry.stat() for entry in folder.glob(ENTRIES) if entry not in needed}
     size = 0
     for entry in sorted(idle, key=lambda entry: idle[entry].st_mtime_ns, reverse=True):
         size += idle[entry].st_size
