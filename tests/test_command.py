@@ -99,10 +99,20 @@ def test_plan_escapes_what_stdout_cannot_encode(settings, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "stored", "crops"), [((40, 40), {}, False), ((60, 40), {}, True), ((40, 40), {"center_crop": True}, True)]
+    ("size", "stored", "given", "crops"),
+    [
+        ((40, 40), {}, "", False),
+        ((60, 40), {}, "", True),
+        ((40, 40), {"center_crop": True}, "", True),
+        ((40, 40), {}, "--aspect_ratio_buckets 32,48", True),
+        ((40, 40), {}, "--with_prior_preservation --class_prompt toy --class_data_dir wide", True),
+    ],
 )
-def test_the_demo_crops_where_the_photos_or_the_run_so_far_call_for_it(tmp_path, monkeypatch, size, stored, crops):
+def test_the_demo_crops_where_shapes_or_the_run_so_far_call_for_it(tmp_path, monkeypatch, size, stored, given, crops):
     launched = []
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wide").mkdir()
+    Image.new("RGB", (80, 40), "red").save(tmp_path / "wide/one.png")
     monkeypatch.setattr(demo, "launch", lambda settings: launched.append(settings) or 75)
     (tmp_path / "photos").mkdir()
     Image.new("RGB", size).save(tmp_path / "photos/one.png")
@@ -113,5 +123,5 @@ def test_the_demo_crops_where_the_photos_or_the_run_so_far_call_for_it(tmp_path,
         "work_dir": "work",
         "pretrained_model_name_or_path": "base",
     }
-    assert demo.main(flags({name: tmp_path / place for name, place in places.items()})) == 75
+    assert demo.main(flags({name: tmp_path / place for name, place in places.items()}) + given.split()) == 75
     assert launched[0].center_crop == crops

@@ -64,8 +64,8 @@ def main(argv: Sequence[str]) -> int:
     record = read_record(open_with_retries(settings.output_dir))
     if settings.pretrained_model_name_or_path == MADE_HERE:
         _refuse_earlier_demo(record, settings.output_dir)
-    # Square photos need no crop, but a run that has begun with one is continued as it was.
-    if any(photo.width != photo.height for photo in subject.photos) or (record and record.settings.get("center_crop")):
+    # Squares need no crop, but a run that has begun with one is continued as it was.
+    if not _is_all_square(subject, settings) or (record and record.settings.get("center_crop")):
         settings = settings.with_defaults(center_crop=True)
 
     log.info("Building an untrained miniature model")
@@ -90,6 +90,11 @@ def main(argv: Sequence[str]) -> int:
 def _photos_per_pass(settings: Settings) -> int:
     """Three, unless they do not divide a rank's share of the batch."""
     return math.gcd(3, (settings.global_batch_size or 1) // (settings.nproc_per_node or 1))
+
+
+def _is_all_square(subject: Subject, settings: Settings) -> bool:
+    shapes = [(photo.width, photo.height) for photo in (*subject.photos, *subject.class_photos)]
+    return all(width == height for width, height in (*shapes, *settings.listed_buckets()))
 
 
 def _refuse_users_sheet(output_dir: str) -> None:
