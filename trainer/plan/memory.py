@@ -193,11 +193,11 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
         passes += block
     if layout.frozen_codec == "nf4":  # unless it is compiled, decoding makes an int32 index for every two values
         passes += 2 * work.largest_block
-    update = 0.0
+    update, is_lean = 0.0, streamed and settings.compile != "off"  # one kernel, once a block has freed its own
     if layout.eight_bit_adam:
-        update = TUNING + 16 * work.trained * share / UPDATE_PIECES
+        update = 0 if is_lean else TUNING + 16 * work.trained * share / UPDATE_PIECES
     elif settings.optimizer == "adafactor":
-        update = (2 if streamed and settings.compile != "off" else 6) * block
+        update = (2 if is_lean else 6) * block
     if streamed and not work.frozen:  # a third block is on its way back, all three with their state
         passes += update + streamed * (1 + 3 * state_bytes(settings, layout) / value)
     if layout.zero_stage == 3:
