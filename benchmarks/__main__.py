@@ -8,22 +8,20 @@ import math
 import os
 import shlex
 import shutil
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .cases import CASES, CLASS_PROMPT, PEERS, PROMPT, Baseline, Case
-from .measure import import_ahead, measure, measured_before
+from .cases import CASES, CLASS_PROMPT, PEERS, PROMPT, REHEARSAL_SIDE, Baseline, Case
+from .measure import import_ahead, measure, measured_before, rank_zero_of
 from .outside import record
 
 PEAK_TERAFLOPS = 790
 """A large bf16 matrix product on an H100 or H200, from which the floor of a step follows."""
 WHOLE_JOB, JOB_STEPS = "flux-lora", 500
 """The one job whose start and end are compared too, and the length to which its steps are extrapolated."""
-REHEARSAL_SIDE = 64
 OURS = "ours"
 
 
@@ -136,7 +134,7 @@ class Bench:
     ) -> dict[str, Any]:
         variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor"), **(environment or {})}
         if environment or target in ("ours.steps", "baselines.zero3"):
-            variables |= _rank_zero_of(self.case.ranks)
+            variables |= rank_zero_of(self.case.ranks)
         log = self.options.logs / f"{self.name}.{label}.log"
         limit = min(self.options.limit, self.options.ends - time.monotonic())
         result = measure(target, *arguments, log=log, limit=limit, environment=variables, cold=cold)
@@ -151,19 +149,6 @@ class Bench:
 def _checkout(baseline: Baseline) -> str:
     """The option without which it does not run."""
     return "kohya" if baseline.program == "kohya" else "examples"
-
-
-def _rank_zero_of(ranks: int) -> dict[str, str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return {
-        "RANK": "0",
-        "LOCAL_RANK": "0",
-        "WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of a dog"
+REHEARSAL_SIDE = 64
 TERAFLOP = {
     ("flux", "lora"): 164,
     ("flux", "full"): 223,

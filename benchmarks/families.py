@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .__main__ import REHEARSAL_SIDE, _rank_zero_of
-from .cases import PROMPT
-from .measure import measure
+from .cases import PROMPT, REHEARSAL_SIDE
+from .measure import measure, rank_zero_of
 from .outside import record
 
 STEPS, BASELINE_STEPS = 9, 6
+COLUMNS = ("--image_column=after", "--cond_image_column=before", "--caption_column=instruction")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Bench:
 
     def run(self) -> dict[str, Any]:
         shutil.rmtree(self.output, ignore_errors=True)
+        self._log("baseline").unlink(missing_ok=True)  # it tells why an attempt failed
         if not (self.model / "model_index.json").exists():
             self._measure("model", "write_model", self.case.model, self.model, self.options.rehearse)
         result = self._measure("ours", "steps", self.settings, self.case.ranks, self.options.profile)
@@ -100,10 +101,8 @@ class Bench:
         if not self.case.script:
             return self._measure("baseline", "loop", self.settings, recompute, BASELINE_STEPS, cudnn)
         photos = self.options.photos
-        pairs = [f"--dataset_name={photos}", "--image_column=after", "--cond_image_column=before"]
-        pairs.append("--caption_column=instruction")
         flags = [f"--{name}={value}" for name, value in self.shared.items()] + ["--cache_latents", "--allow_tf32"]
-        flags += pairs if self.case.edits else [f"--instance_data_dir={photos}"]
+        flags += [f"--dataset_name={photos}", *COLUMNS] if self.case.edits else [f"--instance_data_dir={photos}"]
         flags += ["--gradient_checkpointing"] * recompute
         return self._measure("baseline", "script", self._script, flags, self.settings, BASELINE_STEPS, cudnn)
 
@@ -112,7 +111,7 @@ class Bench:
 
     def _measure(self, label: str, function: str, *arguments: Any) -> dict[str, Any]:
         variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor")}
-        variables |= _rank_zero_of(self.case.ranks) if function == "steps" else {}
+        variables |= rank_zero_of(self.case.ranks) if function == "steps" else {}
         log = self._log(label)
         result = measure(f"lent.{function}", *arguments, log=log, limit=self.options.limit, environment=variables)
         outcome = result.get("error") or result.get("seconds_per_step", "done")
@@ -120,7 +119,7 @@ class Bench:
         return result
 
 
-def parser() -> argparse.ArgumentParser:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--examples", type=Path, required=True, help="diffusers' examples/dreambooth")
@@ -131,11 +130,9 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
     parser.add_argument("--profile", action="store_true", help="log one step's kernels")
     parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
-    return parser
-
-
-def main() -> int:
-    options = parser().parse_args()
+    options = parser.parse_args()
+    if unknown := set(options.names) - CASES.keys():
+        parser.error(f"no job is called {min(unknown)}")
     options.logs = options.logs or options.scratch / "logs"
     options.logs.mkdir(parents=True, exist_ok=True)
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")

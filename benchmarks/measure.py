@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import shutil
+import socket
 import statistics
 import subprocess
 import threading
@@ -43,6 +44,20 @@ def measured_before(results: Path, name: str) -> dict[str, Any]:
     if entry and any(entry.get(key) != value for key, value in machine().items()):
         raise SystemExit(f"{name} in {results} is from another card or other libraries: name another results file")
     return entry
+
+
+def rank_zero_of(ranks: int) -> dict[str, str]:
+    """The variables of a process that stands for the first of so many."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
 
 
 def measure(

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.families.test_fused import FUSED
 from tests.gpu.nodes import without_tf32
 from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.train.oracle import draw, stock_pipeline
@@ -41,6 +42,7 @@ def losses(output):
         ("flux", {"compile": "auto", "layout": {"cuda_graph": True}, "train_batch_size": 2}),
         ("sd3", {"compile": "on", "layout": {"cuda_graph": True}, "rank": 4}),
         ("flux", {"compile": "on", "zero_stage": 3, "layout": {"keep_gathered": False, "recompute": 0.5}}),
+        *((kind, {"compile": "auto", "rank": 4}) for kind in FUSED),
         ("sd", {"zero_stage": 1}),
         ("sd", {"zero_stage": 2, "offload_optimizer_device": "cpu", "train_text_encoder": True}),
         ("flux", {"zero_stage": 3, "offload_param_device": "cpu", "rank": 4}),

@@ -1,4 +1,4 @@
-"""What the planner takes a family's passes to keep, against a count of the live tensors in a pass with no values."""
+"""The planner on each family: against a count of the live tensors in a pass with no values, and against benchmarks."""
 
 import shutil
 import weakref
