@@ -128,7 +128,7 @@ def encoded_with_room_on_disk(job, free, by_layer):
     with pytest.raises(BadInput) as refusal:
         family, captions = family_for(job.model, job.settings), map(str, range(30))
         text.Prompts(job, family, Runtime(world, 2, threading.Event()), captions)
-    return str(refusal.value), sorted(len(list(folder.iterdir())) for folder in job.cache_dir.glob("text/*"))
+    return str(refusal.value), sorted(len(list(folder.iterdir())) for folder in job.cache_dir.glob("text/*/"))
 
 
 @pytest.mark.families
