@@ -24,6 +24,7 @@ def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
+@pytest.mark.families
 def test_the_demo_trains_under_zero3_with_no_compiler_or_ninja(tmp_path):
     output = tmp_path / "demo-output"
     command = [

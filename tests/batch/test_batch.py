@@ -158,6 +158,7 @@ def test_shared_class_images_are_drawn_once(runs_file, workers, tmp_path):
     assert len(list((tmp_path / "class").glob("*.png"))) == 2
 
 
+@pytest.mark.families
 def test_files_that_arrive_in_a_bucket_are_trained(runs_file, workers, bucket):
     inbox, stop = open_store(bucket.url("inbox")), StopFlag()
     inbox.write("broken.yaml", b"rank: [")

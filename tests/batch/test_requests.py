@@ -33,6 +33,7 @@ def put(bucket, prefix, files):
         s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(bucket.name, f"{prefix}/{name}", content)
 
 
+@pytest.mark.families
 def test_a_claim_costs_the_same_in_any_batch(runs_file, bucket, requests, monkeypatch):
     monkeypatch.setattr(backlog, "random", random.Random(0))
     monkeypatch.setattr(lease, "SECONDS", 3600)  # so that no renewal is counted
@@ -59,6 +60,7 @@ def test_a_claim_costs_the_same_in_any_batch(runs_file, bucket, requests, monkey
     assert 0 < each_passed <= 4 and first_claim(200, finished=100) < alone + 2 * backlog.PASSED_IN_A_ROW * each_passed
 
 
+@pytest.mark.families
 def test_status_reads_two_files_of_a_finished_run_and_misses_nothing(runs_file, workers, bucket, requests, monkeypatch):
     assert batch(runs_file(output_dir=bucket.url("out/0"), max_train_steps=1))[0] == 0
     first = open_store(bucket.url("out/0"))

@@ -98,6 +98,7 @@ def test_each_size_must_suit_the_model_and_is_part_of_the_recipe(settings):
     assert list(recipe_changes(stored, job_for(**settings(resolution=(16, 32))))) == ["smaller_resolutions"]
 
 
+@pytest.mark.families
 def test_a_resume_is_exact_and_two_ranks_equal_one(settings):
     def run(name, resolution=(16, 24, 32)):
         recipe = {"global_batch_size": 2, "max_train_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-4}

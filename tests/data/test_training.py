@@ -119,6 +119,7 @@ def test_class_images_tell_their_origin_which_leaves_the_losses_alone(settings, 
     assert losses("unmarked")[0] == expected
 
 
+@pytest.mark.families
 def test_a_job_that_forgets_leaves_only_encoded_prompts_in_scratch(settings, photos, tmp_path):
     packed = shutil.make_archive(tmp_path / "upload", "zip", photos)
     job = settings(instance_data_dir=packed, rank=2, max_train_steps=1)

@@ -102,6 +102,7 @@ def graphs_compiled(job):
     return len(graphs)
 
 
+@pytest.mark.families
 def test_the_first_block_of_a_kind_needs_no_graph_of_its_own(settings):
     assert on_ranks(1, graphs_compiled, job_for(**settings(rank=4, compile="on"))) == [2]
 

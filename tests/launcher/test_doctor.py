@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import pytest
+
 from tests.harness import local_placement
 from tests.storage.launchers import Launcher
 
@@ -36,6 +38,7 @@ def _lose_the_momentum_on_resuming():
     Checkpoint.fill = lambda checkpoint, shards: fill(checkpoint, [each for each in shards if each.slot != "exp_avg"])
 
 
+@pytest.mark.families
 def test_the_rehearsal_notices_a_resume_that_is_not_exact(tmp_path):
     settings = {"work_dir": tmp_path / "work", "output_dir": tmp_path / "output"}
     with Launcher(settings, tmp_path / "log", _lose_the_momentum_on_resuming, ("doctor", "--train")) as launcher:

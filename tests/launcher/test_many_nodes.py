@@ -5,6 +5,7 @@ import socket
 import time
 
 import psutil
+import pytest
 
 from tests.launcher.stage import is_gone, wait_until
 from trainer.base.storage import open_store
@@ -118,6 +119,7 @@ def test_a_dead_node_is_named_by_all_the_others(stage):
     assert all(is_gone(worker["pid"]) for worker in workers)
 
 
+@pytest.mark.families
 def test_a_frozen_leader_is_noticed(stage):
     leader, follower = stage.node(0), stage.node(1, peer_timeout=5)
     stage.running(2)
@@ -125,6 +127,7 @@ def test_a_frozen_leader_is_noticed(stage):
     assert f"Node 0 ({socket.gethostname()}) has been silent for 5 s" in follower.ends_with(75).last_line
 
 
+@pytest.mark.families
 def test_a_frozen_worker_is_noticed_and_a_busy_one_is_not(stage):
     launcher = stage.start(nproc_per_node=2, peer_timeout=5)
     workers = stage.running(2)

@@ -144,6 +144,7 @@ def test_frozen_weights_pass_through_a_small_buffer(copy_of, tmp_path, monkeypat
     assert_same(load_file(tmp_path / "out" / UNET), load_file(base / UNET))
 
 
+@pytest.mark.families
 def test_the_command_exports_any_checkpoint(settings, copy_of, tmp_path, capsys):
     base = copy_of("sd")
     job = settings("sd", pretrained_model_name_or_path=str(base), checkpointing_steps=2, use_ema=True, ema_decay=0.5)

@@ -44,6 +44,7 @@ def second_preview_is_best():
     Reporter.preview = flattered
 
 
+@pytest.mark.families
 def test_the_best_step_is_saved_and_is_still_spared_after_a_restart_under_zero_3(settings, scoring_models):
     job = settings(rank=2, max_train_steps=5, global_batch_size=2, checkpointing_steps=3, checkpoints_total_limit=1)
     job |= {"validation_prompt": (PROMPT,), "validation_steps": 2, "num_validation_images": 2, "num_inference_steps": 1}
@@ -69,6 +70,7 @@ def earlier_previews_are_better_but_for_the_first():
     )
 
 
+@pytest.mark.families
 def test_a_best_step_whose_upload_is_abandoned_is_not_recommended(bucket, settings, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     bucket.proxy.fault = lambda request: 503 if request.puts("checkpoint-2/") else None

@@ -42,6 +42,7 @@ def run_within(limit, job, folder, nodes, before):
     assert len(set().union(*limit.writers.values())) == nodes
 
 
+@pytest.mark.families
 def test_sixteen_launchers_start(bucket, limit, settings, tmp_path):
     run_within(limit, settings("sd", output_dir=bucket.url()), tmp_path, 16, _start_no_workers)
     assert bucket.keys() == ["output/.dreamfleet/run.json"]

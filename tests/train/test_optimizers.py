@@ -39,6 +39,7 @@ def test_prodigy_follows_its_package_through_a_restart(settings):
     torch.testing.assert_close(master_weights(train(**job)), expected, rtol=0, atol=2e-7)
 
 
+@pytest.mark.families
 def test_8bit_adam_tracks_fp32_adam_with_and_without_master_weights(settings, miniature):
     job, base = {"max_train_steps": 12, "learning_rate": 1e-3, "mixed_precision": "bf16"}, miniature("flux")
     exact = train(**settings(name="exact", **job))
@@ -51,6 +52,7 @@ def test_8bit_adam_tracks_fp32_adam_with_and_without_master_weights(settings, mi
         assert torch.cosine_similarity(movement(lean, base), movement(exact, base), dim=0) > 0.9
 
 
+@pytest.mark.families
 def test_rounding_at_random_is_the_same_on_every_replica_and_after_a_restart(settings):
     job = {"use_8bit_adam": True, "stochastic_rounding": True, "mixed_precision": "bf16", "max_train_steps": 4}
     whole = train(2, **settings(name="whole", **job))

@@ -36,6 +36,7 @@ def one_after_another(jobs):
 OTHER = {"rank": 8, "lora_alpha": 2, "lora_layers": "to_v", "lora_dropout": 0.1, "instance_prompt": "a cat", "seed": 7}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("first", "second", "loads"),
     [

@@ -22,6 +22,7 @@ WATCHED = {
 }
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("case", WATCHED)
 def test_previews_show_what_is_exported_and_leave_the_training_as_it_was(settings, miniature, case):
     kind, ranks, pictures, job = WATCHED[case]
