@@ -1,6 +1,6 @@
 """Attention whose queries and keys have an RMS norm and a rotary embedding, over one stream of tokens or over two."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,21 +20,27 @@ Heads = tuple[Tensor, Tensor, Tensor]
 def set_processors(blocks: nn.Module, kind: type[Any], processor: object) -> None:
     """On every layer of that kind, but for heads with no norm or whose width is no power of two."""
     for layer in blocks.modules():
-        if isinstance(layer, kind) and fits(layer):
+        if isinstance(layer, kind) and _fits(layer):
             layer.set_processor(processor)
 
 
-def fits(attn: Any) -> bool:
+def set_processors_of_pairs(blocks: Iterable[nn.Module], attention: str, processor: object) -> None:
+    """The same on each block's layer of that name, which then gets its complex angles as pairs of reals.
+
+    The compiler has no kernels for complex numbers, so they are converted before the block is entered.
+    """
+    for block in blocks:
+        if _fits(layer := getattr(block, attention)):
+            layer.set_processor(processor)
+            block.register_forward_pre_hook(lambda _, *inputs: tree_map_only(Tensor, _pairs, inputs), with_kwargs=True)
+
+
+def _fits(attn: Any) -> bool:
     return attn.norm_q is not None and len(attn.norm_q.weight).bit_count() == 1
 
 
-def pass_as_pairs(block: nn.Module) -> None:
-    """Complex arguments, which the compiler has no kernels for, reach the block as pairs of reals."""
-
-    def as_pairs(tensor: Tensor) -> Tensor:
-        return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-    block.register_forward_pre_hook(lambda _, *inputs: tree_map_only(Tensor, as_pairs, inputs), with_kwargs=True)
+def _pairs(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def angles_of(pairs: Tensor) -> Angles:

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..fused.attention import angles_of, attend_jointly, fits, pass_as_pairs
+from ..fused.attention import angles_of, attend_jointly, set_processors_of_pairs
 
 
 def fuse(denoiser: Any) -> None:
-    for block in denoiser.transformer_blocks:
-        if fits(block.attn):
-            block.attn.set_processor(_Processor())
-            pass_as_pairs(block)
+    set_processors_of_pairs(denoiser.transformer_blocks, "attn", _Processor())
 
 
 class _Processor:

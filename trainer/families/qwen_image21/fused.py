@@ -6,15 +6,12 @@ import torch
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21AttnProcessor
 from torch import Tensor
 
-from ..fused.attention import angles_of, attend, fits, own_heads, pass_as_pairs
+from ..fused.attention import angles_of, attend, own_heads, set_processors_of_pairs
 from ..fused.projections import project
 
 
 def fuse(denoiser: Any) -> None:
-    for block in denoiser.transformer_blocks:
-        if fits(block.attn):
-            block.attn.set_processor(_Processor())
-            pass_as_pairs(block)
+    set_processors_of_pairs(denoiser.transformer_blocks, "attn", _Processor())
 
 
 class _Processor(QwenImage21AttnProcessor):

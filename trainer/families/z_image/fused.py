@@ -4,15 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..fused.attention import angles_of, attend, fits, own_heads, pass_as_pairs
+from ..fused.attention import angles_of, attend, own_heads, set_processors_of_pairs
 from ..fused.projections import project
 
 
 def fuse(denoiser: Any) -> None:
-    for block in (*denoiser.noise_refiner, *denoiser.context_refiner, *denoiser.layers):
-        if fits(block.attention):
-            block.attention.set_processor(_Processor())
-            pass_as_pairs(block)
+    blocks = *denoiser.noise_refiner, *denoiser.context_refiner, *denoiser.layers
+    set_processors_of_pairs(blocks, "attention", _Processor())
 
 
 class _Processor:
