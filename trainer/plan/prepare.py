@@ -75,7 +75,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         texts = [*prompts(subjects, settings), *settings.validation_prompt, *settings.export_prompt]
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
-    work = Workload.of(model, settings, subjects, assistant_size)
+    work = Workload.of(model, settings, subjects, sizes, assistant_size)
     layout = choose_layout(work, settings, hardware)
     _announce_trades(layout, settings)
     _announce_offloading(layout, work, settings, hardware)

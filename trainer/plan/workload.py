@@ -76,13 +76,19 @@ class Workload:
 
     @classmethod
     def of_job(cls, job: Job) -> Self:
-        return cls.of(job.model, job.settings, job.subjects, job.assistant_size)
+        pictures = Dataset(job.subjects, job.settings, job.model.multiple).sizes
+        return cls.of(job.model, job.settings, job.subjects, pictures, job.assistant_size)
 
     @classmethod
-    def of(cls, model: Model, settings: Settings, subjects: Sequence[Subject], assistant: int) -> Self:
-        """`assistant` counts the values of the run's assistant LoRA."""
-        pictures = Dataset(subjects, settings, model.multiple).sizes
-        own_prompts = set(prompts(subjects, settings)) - {subject.class_prompt for subject in subjects}
+    def of(
+        cls,
+        model: Model,
+        settings: Settings,
+        subjects: Sequence[Subject],
+        pictures: Sequence[tuple[int, int]],
+        assistant: int,
+    ) -> Self:
+        """`pictures` are the sizes that the run trains at, and `assistant` counts the values of its assistant LoRA."""
         area, references = max(map(math.prod, pictures)), len(settings.reference_data_dir)
         pixels, text = model.spec.with_references(area, settings.max_sequence_length, references)
         in_step = [model.denoiser, *(model.trainable_text_encoders if settings.train_text_encoder else ())]
@@ -119,13 +125,18 @@ class Workload:
             saved=model.spec.saved,
             block_inputs=images * inputs,
             shapes=len(pictures),
-            prompt_lengths=1 if model.spec.pads_prompts else max(1, len(own_prompts)),
+            prompt_lengths=1 if model.spec.pads_prompts else _own_prompts(subjects, settings),
             denoiser_calls=1 if model.spec.predicts_batches else images,
             is_unet=model.denoiser == "unet",
             has_fixed_shapes=model.spec.has_fixed_shapes,
             is_fused=model.spec.is_fused,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
         )
+
+
+def _own_prompts(subjects: Sequence[Subject], settings: Settings) -> int:
+    """A class prompt only ever shares a batch with one of these."""
+    return max(1, len(set(prompts(subjects, settings)) - {subject.class_prompt for subject in subjects}))
 
 
 def _layers(shapes: dict[str, tuple[int, ...]]) -> Counter[str]:
