@@ -4,7 +4,6 @@ A step's time does not depend on where its weights came from, and writing them w
 """
 
 import functools
-import math
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -30,7 +29,7 @@ from . import architectures, baselines, ours
 from .cases import PROMPT
 from .command import planned
 from .one_of_many import pretend
-from .peers import DEVICE
+from .peers import DEVICE, drawn
 
 
 def write_model(kind: str, folder: Path, shrink: bool) -> None:
@@ -103,23 +102,15 @@ class _Pairs:
 
 
 def _lend() -> None:
-    BaseWeights.read = lambda weights, name, start, stop: _drawn(name, weights.info(name).shape, stop - start)
+    BaseWeights.read = lambda weights, name, start, stop: drawn(name, weights.info(name).shape, stop - start)
     diffusers.ModelMixin.from_pretrained = classmethod(_network)
     transformers.PreTrainedModel.from_pretrained = classmethod(_text_encoder)
     if DEVICE == "cpu":  # a rehearsal, whose references this pipeline would scale up to a megapixel
         pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE = pipeline_qwenimage_edit_plus.CONDITION_IMAGE_SIZE = 64**2
 
 
-def _drawn(name: str, shape: tuple[int, ...], count: int) -> Tensor:
-    """Like those of `architectures.write`."""
-    values = torch.empty(count, dtype=torch.bfloat16, device=DEVICE)
-    if sum(side > 1 for side in shape) > 1:
-        return values.normal_(std=0.5 * math.prod(shape[1:]) ** -0.5)
-    return values.fill_(not name.endswith("bias"))
-
-
 def _parameter(name: str, shape: torch.Size, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(_drawn(name, shape, shape.numel()).view(shape).to(dtype))
+    return nn.Parameter(drawn(name, shape, shape.numel()).view(shape).to(dtype))
 
 
 def _network(cls: Any, folder: Path, subfolder: str | None = None, **options: Any) -> Any:

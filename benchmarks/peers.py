@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,14 +39,18 @@ class Clock:
         return {"step_seconds": [end - start for start, end in pairwise(self.ends)]}
 
 
+def drawn(name: str, shape: tuple[int, ...], count: int) -> Tensor:
+    """So many values of a weight like those of `architectures.write`, drawn on the GPU."""
+    values = torch.empty(count, dtype=torch.bfloat16, device=DEVICE)
+    if sum(side > 1 for side in shape) > 1:
+        return values.normal_(std=0.5 * math.prod(shape[1:]) ** -0.5)
+    return values.fill_(not name.endswith("bias"))
+
+
 def randomised(network: nn.Module, dtype: torch.dtype, kept_on: str = DEVICE) -> nn.Module:
-    """Give a network on the meta device weights like those of `architectures.write`, drawn on the GPU."""
+    """Give a network on the meta device such weights."""
     for layer in network.modules():
         for name, like in list(layer.named_parameters(recurse=False)):
-            weight = torch.empty_like(like, dtype=torch.bfloat16, device=DEVICE)
-            if weight.ndim > 1:
-                weight.normal_(std=0.5 * weight[0].numel() ** -0.5)
-            else:
-                weight.fill_(name != "bias")
+            weight = drawn(name, like.shape, like.numel()).view(like.shape)
             setattr(layer, name, nn.Parameter(weight.to(dtype).to(kept_on)))
     return network
