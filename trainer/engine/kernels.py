@@ -16,6 +16,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils._triton import has_triton
 
 from .quantised import decode_in_one_pass
+from .recompute import compile_recomputed
 from .units import Unit
 
 log = logging.getLogger(__name__)
@@ -90,8 +91,10 @@ def _first_line(error: Exception) -> str:
 
 def compile_blocks(blocks: Sequence[Unit]) -> None:
     """Blocks of one kind share one compiled graph, so sixty compile in the time of two, if their inputs are alike."""
+    recomputes = any(unit.recompute for unit in blocks)
+    compiled = compile_recomputed if recomputes else partial(torch.compile, dynamic=False)
     for unit in blocks:
-        unit.training_forward = torch.compile(_with_separate_outputs(unit.plain_forward), dynamic=False)
+        unit.training_forward = compiled(_with_separate_outputs(unit.plain_forward))
         if "quantised" in unit.packs:
             unit.decode = partial(decode_in_one_pass, unit.codec)
     if first := next((unit for unit in blocks if "trained" in unit.packs), None):

@@ -8,14 +8,15 @@ block; pipelines are shown diffusers' model, which they call as usual.
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .packs import Pack
 from .quantised import Codec, Encoded
+from .recompute import recomputed
 from .streaming import Streamer, pinned_zeros
 
 Resident = dict[Hashable, Any]
@@ -99,8 +100,8 @@ class Unit(nn.Module):
         if not torch.is_grad_enabled():
             return self._run(self.inference_forward, args, kwargs)
         if self.recompute:
-            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": self.draws_random_numbers}
-            return checkpoint(self._run, self.training_forward, args, kwargs, **options)
+            run = partial(self._run, self.training_forward)
+            return recomputed(run, args, kwargs, draws_random_numbers=self.draws_random_numbers)
         with self._saving_by_address() if self.regathered else nullcontext():
             return self._run(self.training_forward, args, kwargs)
 

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear as Adapted
 from torch import Tensor, nn
 
+from .products import sum_of_products
+
 ADAPTER = "default"
 
 
@@ -60,7 +62,7 @@ class _Projections(torch.autograd.Function):
         lows = (tokens @ down.T).split([up.shape[1] for up in ups], dim=1)
         ctx.save_for_backward(tokens, down, *ups, *weights, *lows)
         parts = zip(weights, biases, lows, ups, strict=True)
-        return tuple(_sum_of_products([tokens, low], [weight.T, up.T], bias) for weight, bias, low, up in parts)
+        return tuple(sum_of_products([tokens, low], [weight.T, up.T], bias) for weight, bias, low, up in parts)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,19 +70,5 @@ class _Projections(torch.autograd.Function):
         ups, weights, lows = saved[:count], saved[count : 2 * count], saved[2 * count :]
         of_lows = torch.cat([gradient @ up for gradient, up in zip(gradients, ups, strict=True)], dim=1)
         of_ups = [gradient.T @ low for gradient, low in zip(gradients, lows, strict=True)]
-        of_tokens = _sum_of_products([*gradients, of_lows], [*weights, down], None)
+        of_tokens = sum_of_products([*gradients, of_lows], [*weights, down], None)
         return of_tokens, of_lows.T @ tokens, *of_ups, *[None] * (2 * count)
-
-
-@torch.library.custom_op("dreamfleet::sum_of_products", mutates_args=())
-def _sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
-    """Opaque to the compiler, which would write each product out and add them up afterwards."""
-    total = F.linear(lefts[0], rights[0].T, bias)
-    for left, right in zip(lefts[1:], rights[1:], strict=True):
-        total.addmm_(left, right)
-    return total
-
-
-@_sum_of_products.register_fake
-def _(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
-    return lefts[0].new_empty(len(lefts[0]), rights[0].shape[1])
