@@ -1,13 +1,16 @@
 """Updating each block as its gradient arrives trains the weights that updating them together does."""
 
+import re
+
 import pytest
 import torch
 
+from tests.engine.test_streaming import assert_same_run
 from tests.harness import job_for, master_weights, metrics, on_ranks, train
 from tests.train.oracle import batches_of
 from tests.train.test_sharding import compile_without_generating_code
 from trainer.base.errors import BadInput
-from trainer.engine.optimizers import adafactor
+from trainer.engine.optimizers import adafactor, adamw8bit, flat
 from trainer.engine.optimizers.flat import Update, compiled
 from trainer.families.model import family_for
 from trainer.train.model import TrainingModel
@@ -45,6 +48,30 @@ def test_8bit_adam_resumes_exactly_wherever_its_blocks_lie_and_follows_the_resid
     assert [row["loss"] for row in metrics(whole)] == pytest.approx(
         [row["loss"] for row in metrics(resident)], rel=0.02
     )
+
+
+def round_to_the_nearest():
+    flat.dither = adamw8bit.dither = lambda like: flat.DITHER // 2
+
+
+@pytest.mark.families
+def test_8bit_adam_differs_from_a_resident_run_only_in_its_random_draws(settings):
+    job = EIGHT_BIT | {"max_train_steps": 4, "max_grad_norm": 1e3, "before": round_to_the_nearest}
+    resident = train(**settings(name="resident", **job))
+    train(**settings(**job, **BLOCKWISE), stop_at=1)
+    train(**settings(**job), stop_at=2)
+    output = train(**settings(**job, **BLOCKWISE), layout={"streamed_blocks": 2})
+    assert_same(output, resident, "exp_avg_code", "exp_avg_sq_code", "exp_avg_scale", "exp_avg_sq_scale")
+
+
+@pytest.mark.parametrize("kind", ["krea2"])
+def test_previews_and_their_losses_are_a_resident_runs(settings, kind):
+    job = ADAFACTOR | PREVIEWS | {"max_train_steps": 2, "max_grad_norm": 0}
+    outputs = train(**settings(kind, **job, **BLOCKWISE)), train(**settings(kind, "resident", **job))
+    assert assert_same_run(*outputs)
+    records = ((each / "samples/previews.jsonl").read_text() for each in outputs)
+    losses = [re.findall(r'"fixed_noise_loss": ([\d.]+)', record) for record in records]
+    assert losses[0] == losses[1] != []
 
 
 @pytest.mark.families

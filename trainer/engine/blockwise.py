@@ -60,6 +60,8 @@ class BlockwiseEngine(Engine):
             weights = self._fetched[unit][0]
         elif unit.streamer:
             (weights,) = unit.streamer.fetch(unit.encoded)
+        if not torch.is_grad_enabled():
+            return weights.detach().requires_grad_()  # like a parameter, or torch may round a product differently
         return _Lent.apply(self._anchor, weights, partial(self._update_unit, unit))
 
     def _update_unit(self, unit: Unit, gradient: Tensor) -> None:
