@@ -90,7 +90,7 @@ def test_scaled_fp8_is_its_dequantised_twin(flux, read, settings, miniature, tmp
 @pytest.mark.parametrize(("scale", "count"), [("weight_scale", 2), ("weight_scale_inv", 1), ("weight.scale", 1)])
 def test_fp8_with_a_scale_that_is_not_understood_is_refused(flux, read, layer, scale, count):
     odd = {f"{layer}.weight": flux[f"{layer}.weight"].to(E4M3), f"{layer}.{scale}": torch.ones(count)}
-    with pytest.raises(BadInput, match="is quantised"):
+    with pytest.raises(BadInput, match="is quantised" if T5 in layer else r"txt_in\.weight is in fp8.* one scale"):
         read(flux | odd)
 
 

@@ -14,6 +14,7 @@ from ..families import SPECS, naming
 from ..families.naming import DENOISER, Config, Section
 from . import prediction
 from .checks import SUPPORTED, check_unquantised
+from .fp8 import FP8
 from .headers import TensorInfo
 from .lazy import LazyTensor, swap_halves, write_tensors
 from .model import Model
@@ -34,7 +35,7 @@ def is_lora(tensors: Tensors) -> bool:
 
 
 def check_kind(tensors: Tensors, label: str) -> None:
-    """Refuse what is no text-to-image model, before anything is downloaded for it."""
+    """Refuse what is no text-to-image model, before anything is downloaded for it. fp8 is `widened` already."""
     denoiser = _denoiser(tensors)
     if is_lora(tensors):
         raise BadInput(f"{label} is a LoRA. Name its base model here, and it as --pretrained_lora_name_or_path.")
@@ -44,6 +45,11 @@ def check_kind(tensors: Tensors, label: str) -> None:
         raise BadInput(f"{label} is an inpainting, Fill or control model. Use a text-to-image model.")
     if any(key.startswith("edm_") for key in tensors):
         raise BadInput(f"{label} is an EDM model, such as Playground 2.5 or CosXL. {SUPPORTED}")
+    if narrow := [key for key, info in denoiser.items() if info.dtype in FP8 and key.endswith("weight")]:
+        raise BadInput(
+            f"{label} is quantised: {narrow[0]} is in fp8, with scales of a kind that is not read. "
+            "Use a file in bf16, in plain fp8, or with one scale_weight or weight_scale for each whole layer."
+        )
     check_unquantised(denoiser, label)
 
 
