@@ -118,6 +118,17 @@ def test_the_error_does_not_depend_on_the_size_of_the_weights(codec, expected, d
     assert error == pytest.approx(expected, abs=0.002)
 
 
+def test_fp8_keeps_a_plain_fp8_files_weights_and_rounds_a_scaled_ones_again():
+    weights = 0.02 * normal()
+    plain = weights.to(quantised.FP8).bfloat16()
+    assert torch.equal(round_trip(plain, "fp8"), plain)
+    scale = weights.abs().max() / 448
+    scaled = ((weights / scale).to(quantised.FP8).float() * scale).bfloat16()
+    stored = (scaled, round_trip(scaled, "fp8"), round_trip(scaled, "int8"))
+    errors = [(each - weights).norm() / weights.norm() for each in stored]
+    assert errors[0] < errors[2] < 1.1 * errors[0] < errors[1]
+
+
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_stopped_and_resumed_run_equals_one_on_a_base_that_numpy_rounded(settings, miniature, tmp_path, codec):
     """Only the blocks' matrices are rounded there, so norms, biases and the ends are exact here."""

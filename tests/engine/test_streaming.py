@@ -53,6 +53,19 @@ def test_compiled_blocks_are_the_same_streamed(settings):
 
 
 @pytest.mark.families
+def test_two_ranks_stream_the_same_class_images_and_weights(settings, tmp_path):
+    job = LORA | {"with_prior_preservation": True, "class_prompt": "a toy", "num_class_images": 3, "use_ema": True}
+    outputs = [
+        train(2, **settings(name=name, class_data_dir=str(tmp_path / f"class-{name}"), **job, **place))
+        for name, place in [("streamed", STREAMED), ("resident", {})]
+    ]
+    assert_same_weights(*outputs)
+    drawn = [sorted(file.read_bytes() for file in (tmp_path / f"class-{each.name}").glob("*.png")) for each in outputs]
+    assert len(drawn[0]) == 3
+    assert drawn[0] == drawn[1]
+
+
+@pytest.mark.families
 def test_a_streamed_run_resumes_resident(settings):
     train(**settings(**LORA, **STREAMED), stop_at=1)
     assert_same_weights(train(**settings(**LORA)), train(**settings(name="resident", **LORA)))
