@@ -13,6 +13,7 @@ from torch import nn
 
 from ..base.errors import BadInput
 from . import Model
+from .group_norm import speed_up_group_norms
 from .layout import listed_components, variant_of
 from .modular_pipeline import Pipeline
 from .processors import Processor
@@ -69,6 +70,8 @@ def load_component(
     )
     if missing := report["missing_keys"]:
         raise BadInput(f"The weights of {model.source} lack {component}.{min(missing)}. Download it again.")
+    if component == "vae":
+        speed_up_group_norms(module)
     return module.to(device).requires_grad_(False).eval()
 
 
