@@ -37,3 +37,8 @@ def one_ahead(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, 
             if len(ahead) > 1:
                 yield ahead.popleft().result()
         yield from (last.result() for last in ahead)
+
+
+def one_behind(work: Callable[..., object], calls: Iterable[tuple[object, ...]]) -> None:
+    """A thread calls `work` with each of these arguments while the next are made, even if making those fails."""
+    deque(one_ahead(lambda arguments: work(*arguments), calls), maxlen=0)

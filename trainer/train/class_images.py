@@ -17,6 +17,7 @@ from PIL.PngImagePlugin import PngInfo
 from ..base.console import progress
 from ..base.seeds import derive_seed
 from ..base.storage import is_remote, open_store, open_with_retries
+from ..base.threads import one_ahead
 from ..data import Photo, Subject, describe
 from ..job import Job
 from .runtime import Runtime
@@ -71,9 +72,13 @@ def _generate(
     folder = job.work_dir / "class-images" if is_remote(location) else Path(location).expanduser()
     store = open_with_retries(location, job.settings.upload_timeout, reached=True)
     origin = _Origin(prompt, job.model.source, job.model.fingerprint())
+
+    def encoded(made: tuple[int, dict[int, Image]]) -> tuple[int, dict[str, bytes]]:
+        done, pictures = made
+        return done, {_name(seeds[index]): _png(picture, origin) for index, picture in pictures.items()}
+
     with progress("Class images", len(seeds), unit="image") as meter:
-        for done, pictures in sampler.rounds([(prompt, seed) for seed in seeds]):
-            files = {_name(seeds[index]): _png(picture, origin) for index, picture in pictures.items()}
+        for done, files in one_ahead(encoded, sampler.rounds([(prompt, seed) for seed in seeds])):
             for name, content in runtime.spread(files).items():
                 open_store(str(folder)).write(name, content)
             if is_remote(location):

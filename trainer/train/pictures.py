@@ -6,10 +6,13 @@ import json
 import logging
 import math
 
+from PIL.Image import Image
+
 from ..base.console import progress
 from ..base.seeds import derive_seed
 from ..base.slugs import slug
 from ..base.storage.folder import replace_file
+from ..base.threads import one_behind
 from ..engine.world import World
 from ..job import Job
 from ..report.scoring.scorer import Scorer
@@ -27,14 +30,17 @@ def draw_pictures(job: Job, world: World, sampler: Sampler, output: Output) -> N
     """Those that the output lacks. Collective."""
     wanted = _wanted(job)
     missing = world.on_leader(lambda: [name for name in wanted if not output.retrieve(name)])
+
+    def keep(done: int, everyones: list[dict[int, Image]]) -> None:
+        for index, image in (each for made in everyones for each in made.items()) if world.is_leader else ():
+            image.save(content := io.BytesIO(), "PNG", compress_level=1)
+            replace_file(output.folder / missing[index], content.getvalue())
+            output.publish(missing[index])
+        meter.advance(done)
+
+    rounds = sampler.rounds([wanted[name] for name in missing])
     with progress("Pictures", len(wanted), done=len(wanted) - len(missing), unit="image") as meter:
-        for done, mine in sampler.rounds([wanted[name] for name in missing]):
-            everyones = world.gather(mine)
-            for index, image in (each for made in everyones for each in made.items()) if world.is_leader else ():
-                image.save(content := io.BytesIO(), "PNG", compress_level=1)
-                replace_file(output.folder / missing[index], content.getvalue())
-                output.publish(missing[index])
-            meter.advance(done)
+        one_behind(keep, ((done, world.gather(mine)) for done, mine in rounds))
     if world.is_leader:
         _rank(job, wanted, output)
 

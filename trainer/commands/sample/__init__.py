@@ -6,8 +6,11 @@ import os
 import tempfile
 from argparse import ArgumentTypeError, Namespace
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
+
+from PIL.Image import Image
 
 from ... import data
 from ...base.console import progress
@@ -15,6 +18,7 @@ from ...base.errors import BadInput, Exit
 from ...base.seeds import derive_seed
 from ...base.storage.folder import disk_errors
 from ...base.storage.scratch import cache_folder
+from ...base.threads import one_behind
 from ...cluster.compatibility import require_usable_gpus
 from ...config import Parser
 from ...models.checks import require_references_fit
@@ -160,11 +164,15 @@ def _generate(
     ]
     files: Files = {prompt: [] for prompt in prompts}
     kept: dict[str, list[str]] = {prompt: [] for prompt in prompts}
+
+    def keep(prompt: str, picture: Image) -> None:
+        files[prompt].append(file := scratch / f"{meter.done}.png")
+        with disk_errors(file):
+            picture.save(file)
+        kept[prompt].append(destination.add(file.read_bytes(), prompt))
+        meter.advance()
+
+    draw = partial(sampler.draw, size=(width, height), steps=steps, guidance=guidance)
     with progress("Sampling", len(files) * len(seeds), unit="picture") as meter:
-        for number, (prompt, seed) in enumerate(product(files, seeds)):
-            files[prompt].append(file := scratch / f"{number}.png")
-            with disk_errors(file):
-                sampler.draw(prompt, seed, (width, height), steps, guidance).save(file)
-            kept[prompt].append(destination.add(file.read_bytes(), prompt))
-            meter.advance()
+        one_behind(keep, ((prompt, draw(prompt, seed)) for prompt, seed in product(files, seeds)))
     return files, kept
