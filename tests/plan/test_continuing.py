@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import job_for, train
 from trainer.config import Settings
 from trainer.plan.continuing import continuing
 from trainer.state.manifest import MANIFEST, Manifest
@@ -22,3 +23,10 @@ def test_a_checkpoint_from_an_unscaled_fp8_base_resumes_with_a_notice(settings, 
     _, resumed = continuing(Settings(**settings()))
     assert resumed.step == 3
     assert caplog.text.count("fp8 with no scales") == notices
+
+
+@pytest.mark.parametrize(("codec", "notices"), [("int8", 0), ("nf4", 1)])
+def test_a_run_that_goes_on_with_another_codec_is_told_so(settings, caplog, codec, notices):
+    train(**settings(rank=4, base_precision="int8"), stop_at=1)
+    job_for(**settings(rank=4, base_precision=codec))
+    assert caplog.text.count(f"the frozen base was in int8. Any further steps take it in {codec}.") == notices

@@ -1,6 +1,7 @@
 """The fastest layout that fits, among those that the user's settings allow."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -37,7 +38,7 @@ def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Lay
         raise BadInput(
             f"This job needs about {min(hosts) / GIB:.0f} GiB of host memory for each rank, and its container or "
             f"--host_memory allows {hardware.host_memory / GIB:.1f}. Raise that limit"
-            f"{'' if work.frozen else ', or train a LoRA'}.{_in_four_bits(work, settings, hardware)}"
+            f"{'' if work.frozen else ', or train a LoRA'}.{_in_less_host_memory(work, settings, hardware)}"
         )
     raise BadInput(
         f"This job needs about {min(footprint.gpu for footprint in footprints) / GIB:.1f} GiB on each GPU and has "
@@ -95,7 +96,13 @@ def _announce_streaming(
         log.warning("Each block is updated as its gradient arrives, so --max_grad_norm clips each by its own norm.")
     exact = next((each for each in ranked if each.streamed_blocks and not each.frozen_codec), None)
     if layout.frozen_codec and exact:
-        log.info("An exact base would keep %s.", needs(exact))
+        footprint = Footprint.of(work, settings, exact, hardware.ranks)
+        obstacles = {
+            "still not fit the GPU": footprint.gpu > (hardware.gpu_memory or math.inf),
+            "not fit the host": footprint.host > min(hardware.host_memory, hardware.installed_memory),
+        }
+        obstacle = next(filter(obstacles.get, obstacles), "wait for those copies")
+        log.info("An exact base would keep %s, and %s.", needs(exact), obstacle)
 
 
 def _ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layout]:
@@ -233,7 +240,21 @@ def _in_four_bits(work: Workload, settings: Settings, hardware: Hardware) -> str
     return f" A less exact base in 4 bits would fit: {flags}." if flags else ""
 
 
-def _flags_that_fit(work: Workload, settings: Settings, hardware: Hardware, **added: str) -> str:
+def _in_less_host_memory(work: Workload, settings: Settings, hardware: Hardware) -> str:
+    """Trained blocks stream only if no gradients add up, and Adafactor has next to no state to go with them."""
+    if work.frozen:
+        return _in_four_bits(work, settings, hardware)
+    single: dict[str, Any] = {}
+    if settings.gradient_accumulation_steps > 1:
+        batch = {"global_batch_size": settings.train_batch_size * hardware.ranks}
+        single = {"gradient_accumulation_steps": 1} | (batch if settings.global_batch_size else {})
+    offers = (
+        _flags_that_fit(work, settings, hardware, **each) for each in (single, single | {"optimizer": "adafactor"})
+    )
+    return next((f" It would fit with {flags}." for flags in offers if flags), "")
+
+
+def _flags_that_fit(work: Workload, settings: Settings, hardware: Hardware, **added: Any) -> str:
     """Those that add these settings, and take back any demands on the layout that stand in the way."""
     chosen, free = settings.model_dump(exclude_unset=True), _without_demands(settings).replace(**added)
     for layout in _ranked(work, free, hardware):

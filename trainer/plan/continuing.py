@@ -10,6 +10,7 @@ from ..base.errors import BadInput, Failure
 from ..base.storage import open_with_retries
 from ..base.threads import in_background
 from ..config import Settings
+from ..job import Layout
 from ..models.layout import INDEX
 from ..state.catalog import complete_manifests, named_checkpoint
 from ..state.manifest import Manifest
@@ -55,6 +56,12 @@ def continuing_if_in_reach(settings: Settings) -> tuple[Settings, Manifest | Non
         named = "" if settings.resume_from_checkpoint == "latest" else f" or {settings.resume_from_checkpoint}"
         log.warning("%s%s cannot be read from here, so this plan is for a new run.", settings.output_dir, named)
         return settings, None
+
+
+def announce_other_codec(resumed: Manifest | None, layout: Layout) -> None:
+    if resumed and (was := resumed.settings.get("base_precision")) and was != (now := layout.frozen_codec or "auto"):
+        names = ("exact" if codec == "auto" else f"in {codec}" for codec in (was, now))
+        log.warning("Up to step %d the frozen base was %s. Any further steps take it %s.", resumed.step, *names)
 
 
 def last_step(epochs: int, epoch_length: int, batch: int, resumed: Manifest | None) -> int:

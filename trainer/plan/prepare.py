@@ -26,7 +26,7 @@ from ..state.output import output_folder
 from ..state.ownership import written_names
 from .checks import check_settings
 from .choice import as_settings, choose_layout
-from .continuing import continuing, continuing_if_in_reach, last_step
+from .continuing import announce_other_codec, continuing, continuing_if_in_reach, last_step
 from .distilled import check_assistant
 from .hardware import Hardware
 from .memory import GIB, Footprint
@@ -78,6 +78,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     work = Workload.of(model, settings, subjects, sizes, assistant_size)
     layout = choose_layout(work, settings, hardware)
     _announce_trades(layout, settings)
+    announce_other_codec(resumed, layout)
     _announce_offloading(layout, work, settings, hardware)
     job = Job(
         settings=settings.replace(**as_settings(layout)),
