@@ -77,7 +77,7 @@ def measure(
     with gpu_memory() as peak_gpu, log.with_suffix(".memory").open("w", buffering=1) as trace:
         parent = psutil.Process(process.pid)
         family, host, traced = {parent}, 0, 0
-        while not receiver.poll(0.25) and time.perf_counter() - began < limit:
+        while not receiver.poll(0.1) and time.perf_counter() - began < limit:
             with contextlib.suppress(psutil.Error):
                 family.update(members := [parent, *parent.children(recursive=True)])
                 sizes = _resident(members)

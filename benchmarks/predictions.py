@@ -3,7 +3,7 @@
 python -m benchmarks.predictions record --photos DIR --torch 2.11 [NAME ...]
 python -m benchmarks.predictions run --photos DIR [NAME ...]
 
-The planner is not to be fitted to these jobs.
+A prediction is final once its job has run. After fitting the planner to a job, hold it to new ones.
 """
 
 import argparse
@@ -42,6 +42,17 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
         "sd15",
         {"gpu_memory": 9, "train_text_encoder": True, "zero_stage": 2, "offload_optimizer_device": "cpu"},
     ),
+    "z-image-lora-zero3-offload": ("z-image", LORA | ZERO3_OFFLOAD | {"gpu_memory": 11}),
+    "klein-lora-zero3-offload-batch": ("flux2-klein", LORA | ZERO3_OFFLOAD | {"gpu_memory": 11, "train_batch_size": 4}),
+    "sdxl-lora-zero1-batch": ("sdxl", {"rank": 8, "gpu_memory": 22, "zero_stage": 1, "train_batch_size": 4}),
+    "sd15-zero2-offload-batch": (
+        "sd15",
+        {"gpu_memory": 5.5, "train_batch_size": 4, "zero_stage": 2, "offload_optimizer_device": "cpu"},
+    ),
+    "flux-lora-int8-previews": ("flux", LORA | PREVIEWS | {"gpu_memory": 11, "base_precision": "int8"}),
+    "flux-lora-batch": ("flux", {"rank": 32, "gpu_memory": 22, "train_batch_size": 2}),
+    "z-image-lora-previews": ("z-image", LORA | PREVIEWS | {"gpu_memory": 11}),
+    "qwen-lora-streamed": ("qwen-image", LORA | {"gpu_memory": 15, "base_precision": "fp8"}),
 }
 """Each is a model and its settings. All have a cap, so that the plan is the same with the GPU and without it."""
 SHORT = {"max_train_steps": 4, "mixed_precision": "bf16", "dino_model": "none", "clip_model": "none"}
@@ -117,7 +128,7 @@ def compared(prediction: dict[str, Any], result: dict[str, Any]) -> dict[str, An
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.predictions", description=__doc__.splitlines()[0])
     parser.add_argument("action", choices=("record", "run"), help="only `run` needs a GPU")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(JOBS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: those not yet run, of {', '.join(JOBS)}")
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--torch", type=Version, help="to record: the version that the jobs will run with")
     parser.add_argument("--file", type=Path, default=Path(__file__).with_suffix(".json"))
@@ -137,7 +148,8 @@ def main() -> int:
     options.outputs = options.outputs or options.scratch
     options.logs = options.logs or options.scratch / "logs"
     stored = json.loads(options.file.read_text()) if options.file.exists() else {}
-    return (predict if options.action == "record" else run)(options.names or list(JOBS), stored, options)
+    names = options.names or [name for name in JOBS if "measured" not in stored.get(name, {})]
+    return (predict if options.action == "record" else run)(names, stored, options)
 
 
 if __name__ == "__main__":

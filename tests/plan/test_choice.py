@@ -119,6 +119,31 @@ def test_four_bits_are_never_chosen_but_a_refusal_offers_them(
 
 
 @pytest.mark.parametrize(
+    ("host", "changes", "advice"),
+    [
+        (24, {}, {"optimizer": "adafactor"}),
+        (64, {"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 1}),
+        (64, {"global_batch_size": 4}, {"gradient_accumulation_steps": 1, "global_batch_size": 1}),
+    ],
+    ids=str,
+)
+def test_all_of_flux_on_a_small_host_is_told_what_would_fit(plan, host, changes, advice):
+    flags = " ".join(f"--{name} {value}" for name, value in advice.items())
+    with pytest.raises(BadInput, match=f"It would fit with {flags}[.]"):
+        plan("flux", 22, host_memory=host, **changes)
+    assert plan("flux", 22, host_memory=host, **changes | advice).layout.streams
+
+
+@pytest.mark.parametrize(
+    ("host", "side", "obstacle"), [(20, 1024, "not fit the host"), (64, 512, "wait for those copies")]
+)
+def test_the_planner_says_why_it_gave_up_an_exact_base(plan, caplog, host, side, obstacle):
+    with caplog.at_level(logging.INFO):
+        plan("flux", 7.3, rank=16, host_memory=host, resolution=side)
+    assert f"over PCIe in a step, and {obstacle}." in caplog.text
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"method": "full"}, "--base_precision nf4 needs a LoRA"),
@@ -211,13 +236,15 @@ def test_zero3_still_offloads_when_it_is_asked_to(plan):
     assert (layout.zero_stage, layout.offload_parameters, layout.streamed_blocks) == (3, True, 0)
 
 
-@pytest.mark.parametrize("kind", ["flux", "qwen-image"])
+@pytest.mark.parametrize("kind", ["flux", "qwen-image", "flux2-klein", "z-image"])
 def test_an_encoder_counts_by_the_part_that_the_worker_reads(plan, kind):
     job = plan(kind, 79, rank=16)
     family, work = family_for(job.model, job.settings), Workload.of_job(job)
     used = family.used_part(architectures.empty(kind, job.model.text_encoders[-1]))
     whole, *layers = (sum(each.numel() for each in part.parameters()) for part in (used, *_layers(used)))
-    assert (work.largest_frozen_encoder, work.encoder_layer) == (whole, whole - sum(layers) + max(layers))
+    last_norm = used.config.hidden_size * bool(family.text_layers)  # counted, but not read
+    counted = work.largest_frozen_encoder - last_norm, work.encoder_layer - last_norm
+    assert counted == (whole, whole - sum(layers) + max(layers))
 
 
 def test_zero3_recomputes_a_little_rather_than_fill_the_card(plan, monkeypatch):

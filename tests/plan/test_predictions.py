@@ -1,10 +1,16 @@
 """The benchmark that holds the planner to predictions made beforehand."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from benchmarks import predictions
+from tests.plan.test_choice import plan  # noqa: F401
+from trainer.job import Layout
+from trainer.plan import summary
+
+STORED = json.loads(Path(predictions.__file__).with_suffix(".json").read_text())
 
 
 @pytest.fixture
@@ -40,3 +46,14 @@ def test_a_prediction_holds_if_it_is_at_most_a_tenth_above(peak, holds):
     measured = predictions.compared(prediction, result)["measured"]
     assert measured["gpu_holds"] == measured["host_holds"] == holds
     assert "gpu_holds" not in predictions.compared(prediction, result | {"layout": {"zero_stage": 3}})["measured"]
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("name", [name for name, job in STORED.items() if "measured" in job])
+def test_todays_prediction_is_not_below_what_was_measured(plan, monkeypatch, name):  # noqa: F811
+    monkeypatch.setattr("trainer.plan.memory.PINS_EXACTLY", False)
+    stored, measured = STORED[name], STORED[name]["measured"]
+    job = plan(stored["model"], **predictions.SHORT | stored["settings"])
+    predicted = summary.memory(job.model_copy(update={"layout": Layout(**measured["layout"])}))
+    assert predicted["gpu_peak_gib"] >= measured["peak_gpu_gib"]
+    assert predicted["host_peak_gib"] >= measured["peak_host_gib"]

@@ -43,4 +43,4 @@ def test_a_vae_takes_a_little_less_than_is_planned(monkeypatch, vae_class):
     with Live() as decoding:
         vae.decode(latents)
     assert decoding.most / SIDE**2 <= DECODING[vae_class] <= 1.1 * decoding.most / SIDE**2
-    assert encoding.most / SIDE**2 <= min(ENCODING, DECODING[vae_class])
+    assert encoding.most / SIDE**2 <= ENCODING[vae_class] <= 1.1 * encoding.most / SIDE**2

@@ -15,7 +15,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ..config import Settings
-from . import SPECS
+from . import SPECS, language
 from .objectives import Diffusion, Flow, Objective, scheduler_shift
 from .objectives import Tensors as Tensors
 from .spec import Configs
@@ -35,6 +35,7 @@ class Family(ABC):
 
     def __init__(self, model: Configs, settings: Settings) -> None:
         self.model, self.settings, self.spec = model, settings, SPECS[model.family]
+        self.text_layers = self.spec.text_layers(model)
 
     @cached_property
     def objective(self) -> Objective:
@@ -86,7 +87,7 @@ class Family(ABC):
 
     def used_part(self, encoder: nn.Module) -> nn.Module:
         """As much of a frozen text encoder as `encode_text` needs. The weights of the rest are never read."""
-        return encoder
+        return language.up_to(encoder, max(self.text_layers)) if self.text_layers else encoder
 
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
         """Several prompts' tensors as those of one batch."""

@@ -1,7 +1,7 @@
 """What the launcher knows of a family, with no torch: its components, defaults, tensor names and arithmetic."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .kohya import KohyaScripts
@@ -129,6 +129,14 @@ class Spec:
         """The path of the block that holds a module or parameter of the denoiser or of CLIP. Empty if none does."""
         match = re.match(rf"({self.blocks}|{CLIP_BLOCKS})(?![^.])", name)
         return match[0] if match else ""
+
+    def text_layers(self, model: Configs) -> Sequence[int]:
+        """Those of a language model whose states are taken, if that is not just its last. No deeper one is read."""
+        return ()
+
+    def bytes_to_build(self, shapes: Shapes) -> int:
+        """The host memory that it takes to make a denoiser with these tensors, before any weight is read."""
+        return 0
 
     def is_distilled(self, model: Configs) -> bool:
         return bool(model.index.get("is_distilled"))

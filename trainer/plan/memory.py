@@ -24,20 +24,24 @@ PROMPTS = 1.0 * GIB
 """On their way through a text encoder."""
 HOST_RUNTIME = int(2.6 * GIB)
 """The launcher, and a worker with torch, CUDA's libraries and its buffers for reading weights."""
-HOST_DISTRIBUTED = 1.2 * GIB
-"""DeepSpeed and NCCL."""
+HOST_DISTRIBUTED, HOST_LONE_DEEPSPEED = 1.2 * GIB, 0.5 * GIB
+"""DeepSpeed and NCCL, with peers and without."""
+HOST_UPDATE = 1.05
+"""What an update on the CPU adds to the state that lies there."""
 HOST_COMPILING_BLOCKS = 2.1 * GIB
 """The compiler and its processes, on 16 cores and with no kernel cached."""
 HOST_COMPILING_UPDATE = 1.0 * GIB
 """The same, where it has only an optimizer's update to compile."""
 HOST_SCORERS = 0.9 * GIB
 """The default DINO and CLIP, which run on the CPU in fp32."""
-BLOCKS_FREED_LATE = 8
+BLOCKS_FREED_LATE, OFFLOADED_BLOCKS_FREED_LATE = 8, 2
 UPDATE_PIECES = 128
 """8-bit AdamW updates the weights in so many pieces, which bounds its fp32 temporaries."""
 TUNING = 0.25 * GIB
 """What the compiler takes to time its kernels."""
 HEADROOM = 1.02
+VAE_WITH_ROOM = 1.25
+"""Its tensors are of many sizes, and torch's allocator closes the gaps between them only when it must."""
 PINS_EXACTLY_SINCE = (2, 14)
 """Earlier versions of torch round every pinned tensor up to a power of two."""
 PINS_EXACTLY = tuple(map(int, version("torch").split(".")[:2])) >= PINS_EXACTLY_SINCE
@@ -64,7 +68,7 @@ class Footprint:
     host_training: float
     """What the host holds from the first step on. A save's buffers come on top."""
     host: float
-    """What the job needs: that, or more while DeepSpeed starts."""
+    """What the job needs: that, or more while the model is built or DeepSpeed starts."""
     checkpoint: float
     """Over all ranks."""
 
@@ -104,26 +108,31 @@ class Footprint:
         weights += work.assistant * value  # whole on every rank, in any layout
 
         joined = trained * share * value * (stage == 3 and not layout.offload_parameters)  # by DeepSpeed, on the host
-        training = offloaded + HOST_RUNTIME + HOST_DISTRIBUTED * (stage > 0 or ranks > 1)
+        training = HOST_RUNTIME + offloaded * (HOST_UPDATE if layout.offload_optimizer else 1)
+        training += HOST_DISTRIBUTED if ranks > 1 else HOST_LONE_DEEPSPEED * (stage > 0)
         training += compiler_on_host(settings, layout) + HOST_SCORERS * _scores(settings)
 
         working = _working(work, settings, layout, share)
         fixed = outside_torch(layout, ranks) + WORKSPACE
         whole_encoder = work.largest_frozen_encoder * value
-        needed = max(weights + optimizer + working, min(whole_encoder, work.encoder_layer * value + PROMPTS))
+        by_layer = min(whole_encoder, work.encoder_layer * value + PROMPTS)
+        gpu = fixed + HEADROOM * max(weights + optimizer + working, by_layer)
         # An encoder is read whole if there is room, and else a layer at a time.
-        encoding, cap = fixed + HEADROOM * whole_encoder, (settings.gpu_memory or 0) * GIB
-        gpu = max(fixed + HEADROOM * needed, min(encoding, cap))
-        with_room = max(gpu + freed_late(work, layout), encoding)
+        encoding, cap = fixed + HEADROOM * whole_encoder, (settings.gpu_memory or math.inf) * GIB
+        encoding = encoding if encoding <= cap else 0
+        decoding = fixed + HEADROOM * (weights + optimizer + VAE_WITH_ROOM * _in_vae(work, settings))
+        gpu_peak = min(max(gpu + freed_late(work, layout), encoding, decoding), max(gpu, cap))
+        if settings.gpu_memory:  # what it takes then fits by definition, but for what DeepSpeed frees late
+            gpu = max(gpu, encoding) if stage else gpu_peak
         return cls(
             weights=weights,
             optimizer=optimizer,
             working=working,
             gpu=gpu,
-            gpu_peak=min(with_room, max(gpu, cap or math.inf)),
+            gpu_peak=gpu_peak,
             offloaded=offloaded,
             host_training=training,
-            host=max(training, HOST_RUNTIME + joined),
+            host=max(training, HOST_RUNTIME + max(joined, work.bytes_to_build)),
             checkpoint=trained * stored,
         )
 
@@ -153,7 +162,8 @@ def outside_torch(layout: Layout, ranks: int) -> float:
 
 def freed_late(work: Workload, layout: Layout) -> float:
     """What torch's allocator keeps, given the room, since DeepSpeed's streams may still use it: blocks or gradients."""
-    values = (0, work.trained, work.trained, BLOCKS_FREED_LATE * work.largest_block)[layout.zero_stage]
+    blocks = OFFLOADED_BLOCKS_FREED_LATE if layout.offload_parameters else BLOCKS_FREED_LATE
+    values = (0, work.trained, work.trained, blocks * work.largest_block)[layout.zero_stage]
     return values * work.bytes_per_value
 
 
@@ -178,6 +188,11 @@ def saved_values(work: Workload, settings: Settings, layout: Layout) -> float:
     return work.activations * (saved.compiled if layout.compile else eager) / SAVED_BY_BLOCK
 
 
+def _in_vae(work: Workload, settings: Settings) -> float:
+    values = work.vae + work.vae_activations * settings.sample_batch_size
+    return values * (2 if settings.mixed_precision == "bf16" else 4)
+
+
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
     value = work.bytes_per_value
     block = work.largest_block * value
@@ -191,8 +206,8 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     passes += (streamed := max(streamed_bytes(work, layout), default=0))
     if layout.frozen_codec:
         passes += block
-    if layout.frozen_codec == "nf4":  # unless it is compiled, decoding makes an int32 index for every two values
-        passes += 2 * work.largest_block
+    if layout.frozen_codec == "nf4":  # before the block runs, decoding makes an int32 index for every two values
+        passes += max(0, 2 * work.largest_block - value * activations / work.blocks)
     update, is_lean = 0.0, streamed and settings.compile != "off"  # one kernel, once a block has freed its own
     if layout.eight_bit_adam:
         update = 0 if is_lean else TUNING + 16 * work.trained * share / UPDATE_PIECES
@@ -210,8 +225,7 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
         update += work.trained * share * (4 + value)
     if layout.offload_optimizer:
         update = 0
-    decoding = work.vae + work.vae_activations * settings.sample_batch_size
-    decoding *= 2 if settings.mixed_precision == "bf16" else 4
+    decoding = _in_vae(work, settings)
     if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
         passes += max(
             update, decoding * bool(settings.validation_prompt or settings.export_prompt), passes * (work.shapes > 1)

@@ -3,14 +3,12 @@
 import math
 
 from ..job import Job
-from .memory import GIB, HOST_RUNTIME, Footprint, compiler_on_host
+from .memory import GIB, Footprint, compiler_on_host
 from .traffic import Traffic, over_pcie
 from .workload import Workload
 
 STORING_RATE = 0.5 * GIB
 """Bytes a second that a node is assumed to get into its folder or bucket. Each save logs what it really took."""
-BYTES_TO_BUILD_A_POSITION = 16
-"""For each value of SD3's table of positions, which diffusers computes in fp64 as it builds the model."""
 
 
 def memory(job: Job) -> dict[str, float]:
@@ -20,18 +18,12 @@ def memory(job: Job) -> dict[str, float]:
     traffic = Traffic.of(work, job.settings, job.layout, job.world_size)
     sizes = vars(footprint) | {"sent_per_step": traffic.total, "between_nodes": traffic.among_all * (job.nodes > 1)}
     sizes["pcie_per_step"] = over_pcie(work, job.settings, job.layout, job.world_size)
-    sizes["host"] = max(footprint.host, HOST_RUNTIME + _building(job))
-    sizes["host_peak"] = max(sizes["host"], footprint.host_training + _save_buffers(job, footprint))
+    sizes["host_peak"] = max(footprint.host, footprint.host_training + _save_buffers(job, footprint))
     return {
         "trained_parameters": work.trained,
         **{f"{name}_gib": round(size / GIB, 3) for name, size in sizes.items()},
         "checkpoint_seconds": round(footprint.checkpoint / job.nodes / STORING_RATE, 1),
     }
-
-
-def _building(job: Job) -> float:
-    table = job.model.tensors(job.model.denoiser).get("pos_embed.pos_embed")
-    return table.numel * BYTES_TO_BUILD_A_POSITION if table else 0
 
 
 def _save_buffers(job: Job, footprint: Footprint) -> float:

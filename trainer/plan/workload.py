@@ -23,8 +23,12 @@ DECODING = {
     "AutoencoderKLQwenImage21": 3400,
 }
 """The values that are live for each pixel, with the copies in which cuDNN reorders a convolution's input and output."""
-ENCODING = 1400
-"""The same, for the VAE that takes the most to encode a picture."""
+ENCODING = {
+    "AutoencoderKL": 780,
+    "AutoencoderKLFlux2": 780,
+    "AutoencoderKLQwenImage": 1400,
+    "AutoencoderKLQwenImage21": 1200,
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Workload:
     last_used: int
     """What ZeRO-3 still holds when the backward pass begins: one block, and the layers outside any."""
     largest_frozen_encoder: int
-    """Without the parts that see pictures or predict words."""
+    """Without the layers whose states are not needed, and the parts that see pictures or predict words."""
     encoder_layer: int
     """The most that any of them holds when it is read a layer at a time."""
     vae: int
@@ -65,6 +69,7 @@ class Workload:
     has_fixed_shapes: bool
     is_fused: bool
     bytes_per_value: int
+    bytes_to_build: int
 
     @property
     def blocks(self) -> int:
@@ -105,9 +110,10 @@ class Workload:
             blocks[model.spec.block_of(key)] += math.prod(shape)
         activations, inputs = model.spec.activations(model, pixels, text, frozen=bool(frozen))
         images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
-        encoders = [_layers(shapes[name]) for name in model.text_encoders if name not in in_step]
+        depth = max(model.spec.text_layers(model), default=math.inf)
+        encoders = [_layers(shapes[name], depth) for name in model.text_encoders if name not in in_step]
         draws = settings.validation_prompt or settings.export_prompt or settings.with_prior_preservation
-        decoding = DECODING[model.spec.vae_class]
+        per_pixel = (DECODING if draws else ENCODING)[model.spec.vae_class]
         return cls(
             trained=trained,
             frozen=frozen,
@@ -118,7 +124,7 @@ class Workload:
             largest_frozen_encoder=max((layers.total() for layers in encoders), default=0),
             encoder_layer=max((layers.pop("", 0) + max(layers.values()) for layers in encoders), default=0),
             vae=sizes["vae"],
-            vae_activations=max(pixels, settings.resolution**2) * (decoding if draws else min(decoding, ENCODING)),
+            vae_activations=max(pixels, settings.resolution**2) * per_pixel,
             block_sizes={name: size for name, size in blocks.items() if name},
             tokens=images * (pixels / model.token_side**2 + text),
             activations=images * activations,
@@ -131,6 +137,7 @@ class Workload:
             has_fixed_shapes=model.spec.has_fixed_shapes,
             is_fused=model.spec.is_fused,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
+            bytes_to_build=model.spec.bytes_to_build(shapes[model.denoiser]),
         )
 
 
@@ -139,12 +146,12 @@ def _own_prompts(subjects: Sequence[Subject], settings: Settings) -> int:
     return max(1, len(set(prompts(subjects, settings)) - {subject.class_prompt for subject in subjects}))
 
 
-def _layers(shapes: dict[str, tuple[int, ...]]) -> Counter[str]:
-    """The sizes of a text encoder's layers, and under "" that of the rest."""
+def _layers(shapes: dict[str, tuple[int, ...]], depth: float) -> Counter[str]:
+    """The sizes of a text encoder's layers down to that `depth`, and under "" that of the rest."""
     sizes: Counter[str] = Counter()
     for key, shape in shapes.items():
-        if not UNUSED_IN_ENCODERS.search(key):
-            layer = re.match(r".*?\.\d+\.", key)
+        layer = re.match(r".*?\.(\d+)\.", key)
+        if not (UNUSED_IN_ENCODERS.search(key) or (layer and int(layer[1]) >= depth)):
             sizes[layer[0] if layer else ""] += math.prod(shape)
     return sizes
 

@@ -22,19 +22,15 @@ class Flux2LatentFamily(Family):
 
 class Flux2Klein(Flux2LatentFamily):
     fused = f"{__package__}.fused"
-    layers = (9, 18, 27)
 
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=False)
         return super().tokenize(encoder, tokenizer, texts)
 
-    def used_part(self, encoder: nn.Module) -> nn.Module:
-        return language.up_to(encoder, max(self.layers))
-
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
         states = language.hidden_states(module, tokens)
-        return {"states": torch.cat([states[layer] for layer in self.layers], dim=-1)}
+        return {"states": torch.cat([states[layer] for layer in self.text_layers], dim=-1)}
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
         text_ids = torch.zeros(text["states"].shape[1], 4, device=noisy.device)

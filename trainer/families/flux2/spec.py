@@ -1,5 +1,7 @@
+from collections.abc import Sequence
+
 from ..flux.spec import TwoStreamSpec
-from ..spec import JOINT_ATTENTION, Saved
+from ..spec import JOINT_ATTENTION, Configs, Saved
 
 
 class Flux2KleinSpec(TwoStreamSpec):
@@ -18,6 +20,9 @@ class Flux2KleinSpec(TwoStreamSpec):
         "lora_layers": f"{JOINT_ATTENTION},attn.to_qkv_mlp_proj,attn.to_out",
     }
     distilled = {"num_inference_steps": 4, "validation_guidance_scale": 1.0}
+
+    def text_layers(self, model: Configs) -> Sequence[int]:
+        return 9, 18, 27
 
 
 SPEC = Flux2KleinSpec()

@@ -12,8 +12,6 @@ from ..model import Tensors
 
 
 class Flux2Dev(Flux2Klein):
-    layers = (10, 20, 30)
-
     def tokenize(self, encoder: str, tokenizer: Any, prompts: list[str]) -> Tensors:
         padding = {"padding": "max_length", "max_length": self.settings.max_sequence_length, "truncation": True}
         tokens = tokenizer.apply_chat_template(format_input(prompts), return_dict=True, return_tensors="pt", **padding)

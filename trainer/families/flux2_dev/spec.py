@@ -1,4 +1,7 @@
+from collections.abc import Sequence
+
 from ..flux2.spec import Flux2KleinSpec
+from ..spec import Configs
 
 
 class Flux2DevSpec(Flux2KleinSpec):
@@ -6,6 +9,9 @@ class Flux2DevSpec(Flux2KleinSpec):
     pipeline_class = "Flux2Pipeline"
     takes_guidance = True
     distilled = {}
+
+    def text_layers(self, model: Configs) -> Sequence[int]:
+        return 10, 20, 30
 
 
 SPEC = Flux2DevSpec()

@@ -6,7 +6,7 @@ import transformers
 from ..krea2 import miniature as krea2
 from ..miniature import TOKENS, VAE, randomised, vae
 from ..tokenizers import qwen_tokenizer
-from .model import LAYERS
+from .spec import LAYERS
 
 KINDS = ("flux3", "flux3-distilled")
 PUBLISHED = {

@@ -13,7 +13,6 @@ from .. import language, patches
 from ..flux2.model import Flux2LatentFamily
 from ..model import Tensors
 
-LAYERS = range(4, 33, 4)
 WINDOW = 80
 """A prompt is padded to a multiple of so many tokens, and the transformer attends to the padding."""
 
@@ -31,12 +30,9 @@ class Flux3Klein(Flux2LatentFamily):
         positions = torch.arange(length).where(tokens.attention_mask.bool(), 1)
         return {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask, "position_ids": positions}
 
-    def used_part(self, encoder: nn.Module) -> nn.Module:
-        return language.up_to(encoder, max(LAYERS))
-
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
         states = language.hidden_states(module, tokens)
-        return {"states": torch.cat([states[layer] for layer in LAYERS], dim=-1)}
+        return {"states": torch.cat([states[layer] for layer in self.text_layers], dim=-1)}
 
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
         return language.apart(rows)

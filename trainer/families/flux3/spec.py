@@ -1,6 +1,9 @@
+from collections.abc import Sequence
+
 from ..naming import Config, Place, rename
 from ..spec import ATTENTION, Configs, Saved, Shapes, Spec
 
+LAYERS = range(4, 33, 4)
 ORIGINAL = {
     "x_embedders": "emb_in",
     "context_embedder": "txt_in",
@@ -45,6 +48,9 @@ class Flux3KleinSpec(Spec):
         "lora_layers": ATTENTION,
     }
     distilled = {"num_inference_steps": 16, "validation_guidance_scale": 1.0}
+
+    def text_layers(self, model: Configs) -> Sequence[int]:
+        return LAYERS
 
     def is_distilled(self, model: Configs) -> bool:
         return model.config("transformer").get("flow_map", False)

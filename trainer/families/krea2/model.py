@@ -1,7 +1,6 @@
 """Krea 2: one stream of patches and of twelve layers of Qwen3-VL, over Qwen-Image's latents."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,10 +19,6 @@ class Krea2(QwenLatentFamily):
     fused = f"{__package__}.fused"
 
     @cached_property
-    def layers(self) -> Sequence[int]:
-        return self.model.index.get("text_encoder_select_layers") or range(2, 36, 3)
-
-    @cached_property
     def is_turbo(self) -> bool:
         return self.spec.is_distilled(self.model)
 
@@ -37,12 +32,9 @@ class Krea2(QwenLatentFamily):
         start = tokenizer(OPENING + prompt, max_length=length, truncation=True).input_ids
         return {"input_ids": torch.tensor([start + tokenizer(CLOSING).input_ids])}
 
-    def used_part(self, encoder: nn.Module) -> nn.Module:
-        return language.up_to(encoder, max(self.layers))
-
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
         states = language.hidden_states(module, tokens)
-        return {"states": torch.stack([states[layer][:, OPENING_TOKENS:] for layer in self.layers], dim=2)}
+        return {"states": torch.stack([states[layer][:, OPENING_TOKENS:] for layer in self.text_layers], dim=2)}
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, time: Tensor, text: Tensors, geometry: Tensor) -> Tensor:
         text_ids = torch.zeros(text["states"].shape[1], 3, device=noisy.device)

@@ -1,6 +1,8 @@
+from collections.abc import Sequence
+
 from ..naming import Config, Place, rename
 from ..qwen_image.spec import QwenLatentSpec
-from ..spec import ATTENTION, Saved
+from ..spec import ATTENTION, Configs, Saved
 
 NAMES = {
     "img_in": "first",
@@ -45,6 +47,9 @@ class Krea2Spec(QwenLatentSpec):
         "lora_layers": f"{ATTENTION},to_gate,ff.up,ff.down,{ENDS}",
     }
     distilled = {"num_inference_steps": 8, "validation_guidance_scale": 0.0}
+
+    def text_layers(self, model: Configs) -> Sequence[int]:
+        return model.index.get("text_encoder_select_layers") or range(2, 36, 3)
 
     def original_place(self, name: str, config: Config) -> Place:
         return Place(*rename(name, NAMES), flat=name.startswith("transformer_blocks.") and name.endswith("_table"))

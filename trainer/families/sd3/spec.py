@@ -1,6 +1,8 @@
+import math
+
 from ..kohya import JOINT_LAYERS, KohyaScripts
 from ..naming import CLIP_L, DENOISER, T5, VAE, Config, Place, Section, clip, rename, stack
-from ..spec import JOINT_ATTENTION, Configs, Spec
+from ..spec import JOINT_ATTENTION, Configs, Shapes, Spec
 
 NAMES = {
     "pos_embed.pos_embed": "pos_embed",
@@ -60,6 +62,10 @@ class StableDiffusion3Spec(Spec):
         saved, inputs = super().activations(model, pixels, text_tokens, frozen=frozen)
         config = model.config("transformer")
         return saved * (1 + len(config.get("dual_attention_layers") or ()) / 2 / config["num_layers"]), inputs
+
+    def bytes_to_build(self, shapes: Shapes) -> int:
+        """diffusers computes the table of positions in fp64, and holds it twice."""
+        return 16 * math.prod(shapes.get("pos_embed.pos_embed", (0,)))
 
     def original_place(self, name: str, config: Config) -> Place:
         final_norms = ("norm_out.", f"transformer_blocks.{config['num_layers'] - 1}.norm1_context.")

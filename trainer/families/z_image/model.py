@@ -18,12 +18,9 @@ class ZImage(Family):
         texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=True)
         return super().tokenize(encoder, tokenizer, texts)
 
-    def used_part(self, encoder: Any) -> nn.Module:
-        return language.up_to(encoder, encoder.config.num_hidden_layers - 1)
-
     def encode_text(self, encoder: str, module: Any, tokens: Tensors) -> Tensors:
         (mask,) = tokens["attention_mask"].bool()  # a frozen encoder is given one prompt at a time
-        return {"states": language.hidden_states(module, tokens)[module.config.num_hidden_layers - 1][:, mask]}
+        return {"states": language.hidden_states(module, tokens)[max(self.text_layers)][:, mask]}
 
     def collate(self, rows: Sequence[Tensors]) -> Tensors:
         return {f"{key}/{index}": value for index, row in enumerate(rows) for key, value in row.items()}

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 from ..naming import Config, Place, rename, stack
 from ..spec import ATTENTION, Configs, Saved, Spec
 
@@ -27,6 +29,9 @@ class ZImageSpec(Spec):
         "lora_layers": ATTENTION,
     }
     distilled = {"num_inference_steps": 8, "validation_guidance_scale": 0.0}
+
+    def text_layers(self, model: Configs) -> Sequence[int]:
+        return (model.config("text_encoder")["num_hidden_layers"] - 1,)
 
     def is_distilled(self, model: Configs) -> bool:
         """The two differ in no config but the scheduler's: the base model shifts by 6."""
