@@ -4,6 +4,7 @@ python -m benchmarks.jobs MODEL PHOTOS RESULTS.json [NAME ...] [--flags "FLAGS F
 """
 
 import argparse
+import json
 import re
 import shlex
 import shutil
@@ -20,10 +21,11 @@ from PIL import Image, ImageOps
 from trainer.base.stopwatch import PARTS
 from trainer.report.journal import read_rows
 from trainer.state.output import METRICS
+from trainer.state.record import RECORD
 
 from .cases import PROMPT
-from .measure import gpu_memory, measure
-from .outside import record, timed_lines
+from .measure import gpu_memory, measure, rank_zero_of
+from .outside import CACHES, record, timed_lines
 
 EXAMPLE = Path(__file__).parents[1] / "examples/flux-lora.yaml"
 SHAPES = ((4, 4), (4, 3), (3, 4), (6, 4), (4, 6), (16, 9), (4, 3), (3, 4))
@@ -74,6 +76,7 @@ class Jobs:
     results: Path
     flags: list[str]
     scratch: Path
+    profile: bool
 
     def job(self, name: str) -> None:
         """The second job in a pod finds the kernels that the first one compiled, and nothing else."""
@@ -104,6 +107,16 @@ class Jobs:
         job = self._train(name, "--max_train_steps=8", f"--export_prompt={PROMPT}", *flags)
         figures = {"seconds": job.each("Pictures"), "baseline_seconds": self._stock_picture}
         record(self.results, name, figures | {"warm_up_seconds": job.warm_up})
+        if self.profile:
+            self._profile_picture(name)
+
+    def _profile_picture(self, name: str) -> None:
+        """With the settings and the compiled kernels of the job before."""
+        settings = json.loads((self.scratch / "output" / RECORD).read_text())["settings"]
+        settings["output_dir"] = str(self.scratch / "profiled")
+        variables = rank_zero_of(1) | {cache: str(self.scratch / "pod" / cache) for cache in CACHES}
+        log = self.results.with_name(f"{name}.profile.log")
+        measure("ours.profile_picture", settings, log=log, limit=300, environment=variables)
 
     @cached_property
     def _stock_picture(self) -> float | None:
@@ -155,10 +168,11 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="its other entries are kept, and the logs go beside it")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
     parser.add_argument("--flags", type=shlex.split, default=[])
+    parser.add_argument("--profile", action="store_true", help="log the kernels of a picture")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         photos = mixed_shapes(options.photos, Path(scratch, "photos"))
-        jobs = Jobs(options.model, photos, options.results, options.flags, Path(scratch))
+        jobs = Jobs(options.model, photos, options.results, options.flags, Path(scratch), options.profile)
         for name in options.names or NAMES:
             NAMES[name](jobs, name)
 

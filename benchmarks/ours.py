@@ -1,6 +1,8 @@
 """Our side of a benchmark, where it needs torch."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from trainer.train.loop import Loop
 from trainer.train.memory import gpu_budget
 from trainer.train.model import TrainingModel
 from trainer.train.runtime import Runtime
+from trainer.train.sampling import Sampler
 from trainer.train.text import Prompts
 
 from . import architectures
@@ -113,9 +116,27 @@ def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]
         if sum(not torch.equal(*pair) for pair in zip(before, watched, strict=True)) < len(watched) / 2:
             raise RuntimeError("the weights did not move")
         if profile:
-            with torch.profiler.profile() as profiler:
+            with _profiled():
                 engine.step(1, batches.at(0), dict.fromkeys(job.model.spec.networks, 0.0)).tolist()
-            print(
-                profiler.key_averages().table(sort_by="self_device_time_total", row_limit=60, max_name_column_width=90)
-            )
     return measured(sink.rows) | prediction
+
+
+def profile_picture(settings: dict[str, Any]) -> None:
+    """The kernels of a second picture, under a LoRA."""
+    setup_logging(0)
+    job, runtime = _alone(planned(settings, 1), pretend(1))
+    choose_kernels(job.cache_dir, job.settings.allow_tf32)
+    family, prompt = family_for(job.model, job.settings), job.subjects[0].prompt or ""
+    prompts = Prompts(job, family, runtime, [prompt, ""])
+    with gpu_budget(job, runtime.world.device):
+        rounds = Sampler(job, runtime, *runtime.load(job, family), prompts).rounds([(prompt, 0), (prompt, 1)])
+        next(rounds)
+        with _profiled():
+            next(rounds)
+
+
+@contextmanager
+def _profiled() -> Iterator[None]:
+    with torch.profiler.profile() as profiler:
+        yield
+    print(profiler.key_averages().table(sort_by="self_device_time_total", row_limit=60, max_name_column_width=90))
