@@ -53,6 +53,10 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "flux-lora-batch": ("flux", {"rank": 32, "gpu_memory": 22, "train_batch_size": 2}),
     "z-image-lora-previews": ("z-image", LORA | PREVIEWS | {"gpu_memory": 11}),
     "qwen-lora-streamed": ("qwen-image", LORA | {"gpu_memory": 15, "base_precision": "fp8"}),
+    "flux-lora-fp8-768": ("flux", LORA | {"gpu_memory": 11, "base_precision": "fp8", "resolution": 768}),
+    "klein-lora-batch-previews": ("flux2-klein", LORA | PREVIEWS | {"gpu_memory": 7.3, "train_batch_size": 2}),
+    "sdxl-lora-zero2-batch": ("sdxl", {"rank": 32, "gpu_memory": 15, "zero_stage": 2, "train_batch_size": 2}),
+    "z-image-lora-batch": ("z-image", LORA | {"gpu_memory": 13, "train_batch_size": 2}),
 }
 """Each is a model and its settings. All have a cap, so that the plan is the same with the GPU and without it."""
 SHORT = {"max_train_steps": 4, "mixed_precision": "bf16", "dino_model": "none", "clip_model": "none"}

@@ -13,7 +13,7 @@ from .deepspeed import BUCKET, OPTIMIZER_PIECE
 from .workload import Workload
 
 GIB = 2**30
-RUNTIME = 0.75 * GIB
+RUNTIME = 0.8 * GIB
 """The CUDA context and the libraries' kernels."""
 COLLECTIVES = 1.0 * GIB
 """NCCL's buffers."""
@@ -34,7 +34,7 @@ HOST_COMPILING_UPDATE = 1.0 * GIB
 """The same, where it has only an optimizer's update to compile."""
 HOST_SCORERS = 0.9 * GIB
 """The default DINO and CLIP, which run on the CPU in fp32."""
-BLOCKS_FREED_LATE, OFFLOADED_BLOCKS_FREED_LATE = 8, 2
+BLOCKS_FREED_LATE, OFFLOADED_BLOCKS_FREED_LATE = 8, 4
 UPDATE_PIECES = 128
 """8-bit AdamW updates the weights in so many pieces, which bounds its fp32 temporaries."""
 TUNING = 0.25 * GIB
