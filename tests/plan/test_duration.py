@@ -1,10 +1,11 @@
 """Predicted times against those in benchmarks/results.json."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from benchmarks import jobs
+from benchmarks import batch, jobs
 from benchmarks.cases import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
 from trainer import cli
@@ -14,7 +15,7 @@ from trainer.plan.workload import Workload
 
 FITTED = (
     *("flux-lora", "flux-lora-fp8", "flux-lora-24gb", "flux-full-zero3", "flux-full-zero3-of-4", "flux-full-1gpu"),
-    *("sd15-full", "sd15-zero3-text-encoder", "sdxl-lora", "sd35-lora"),
+    *("flux-full-1gpu-adafactor", "sd15-full", "sd15-zero3-text-encoder", "sdxl-lora", "sd35-lora"),
 )
 
 
@@ -64,3 +65,12 @@ def test_the_plan_of_a_batch_totals_its_runs_and_one_start(full_size, photos, tm
         200 * MEASURED["flux-job-cold"]["seconds_per_step"], rel=0.15
     )
     assert planned["gpu_seconds"] == pytest.approx(sum(short.values()) + sum(long.values()) - long["start"], abs=0.1)
+
+
+@pytest.mark.families
+def test_flux_batch_is_predicted_within_15_percent(full_size, photos, tmp_path, capsys):
+    runs = batch._runs(Path(full_size("flux")), photos, tmp_path)
+    (tmp_path / "runs.yaml").write_text(json.dumps({"runs": runs, "gpu_memory": 79, "work_dir": str(tmp_path)}))
+    assert cli.main(["plan", str(tmp_path / "runs.yaml"), "--json"]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["gpu_seconds"] == pytest.approx(MEASURED["flux-batch"]["seconds"], rel=0.15)

@@ -21,6 +21,7 @@ from trainer.train.model import TrainingModel
 
 pytestmark = pytest.mark.families
 
+H100 = 81559 / 1024  # GiB, all of which these benchmarks may take
 LONGEST_PROMPT = {
     "flux": {"states": (1, 512, 4096), "pooled": (1, 768)},
     "chroma": {"states": (1, 512, 4096), "mask": (1, 512)},
@@ -95,7 +96,7 @@ def test_a_familys_memory_is_a_little_above_what_was_measured(plan, photos, tmp_
     options = {"rank": 16} if case.ranks == 1 else {"zero_stage": 3}
     if case.edits:
         options["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before"))]
-    job = plan(case.model, 79, slots=(case.ranks,), resolution=1024, **options)
+    job = plan(case.model, H100, slots=(case.ranks,), resolution=1024, **options)
     job = job.model_copy(update={"layout": Layout(**result["layout"])})
     assert result["peak_gpu_gib"] <= summary.memory(job)["gpu_peak_gib"] <= 1.1 * result["peak_gpu_gib"]
 

@@ -21,9 +21,11 @@ SPEED_OF_FP8, SPEED_OF_FP32 = 1.3, 0.08
 SECONDS_PER_VALUE = {"compiled": 6e-12, "fused": 7.3e-12, "eager": 20e-12}
 FORWARD_SHARE = 0.38
 """Of those seconds."""
+LAST_PRODUCTS = 0.4
+"""The share of a forward pass's products that a compiled, frozen block does not recompute."""
 HOST_SECONDS_PER_BLOCK = 0.007
 """What Python takes for both passes, with no graph and no compiler. A GPU that is faster waits for it."""
-UPDATE_SECONDS_PER_WEIGHT = {"fp32": 18e-12, "lean": 7.5e-12}
+UPDATE_SECONDS_PER_WEIGHT = {"fp32": 18e-12, "lean": 7.5e-12, "adafactor": 28e-12}
 ZERO_OVERHEAD = 1.12
 
 LAUNCH_SECONDS = 14.0
@@ -64,11 +66,13 @@ def step_seconds(job: Job, work: Workload) -> float:
     settings, layout = job.settings, job.layout
     samples = [_Sample.of(job, work, side) for side in settings.resolutions]
     products, others = (2.2, 1.0) if work.frozen else (3.0, 1.5)  # a trained layer has a second backward product
+    products -= layout.recompute * LAST_PRODUCTS * (layout.compile and bool(work.frozen))
     each = mean(products * one.products + others * one.others + layout.recompute * one.forward for one in samples)
     passes = each * settings.train_batch_size * (1 + settings.with_prior_preservation)
     if not (layout.cuda_graph or layout.compile):
         passes = max(passes, HOST_SECONDS_PER_BLOCK * work.blocks)
-    update = work.trained * UPDATE_SECONDS_PER_WEIGHT["lean" if layout.stochastic_rounding else "fp32"]
+    state = "adafactor" if settings.optimizer == "adafactor" else "lean" if layout.stochastic_rounding else "fp32"
+    update = work.trained * UPDATE_SECONDS_PER_WEIGHT[state]
     passes *= settings.gradient_accumulation_steps
     return ZERO_OVERHEAD * (passes + update / job.world_size) if layout.zero_stage else passes + update
 

@@ -163,6 +163,7 @@ def outside_torch(layout: Layout, ranks: int) -> float:
 def freed_late(work: Workload, layout: Layout) -> float:
     """What torch's allocator keeps, given the room, since DeepSpeed's streams may still use it: blocks or gradients."""
     blocks = OFFLOADED_BLOCKS_FREED_LATE if layout.offload_parameters else BLOCKS_FREED_LATE
+    blocks *= 1 + layout.recompute / 4 * (not work.frozen)  # the slower a block, the further the host runs ahead
     values = (0, work.trained, work.trained, blocks * work.largest_block)[layout.zero_stage]
     return values * work.bytes_per_value
 
@@ -212,7 +213,7 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
     if layout.eight_bit_adam:
         update = 0 if is_lean else TUNING + 16 * work.trained * share / UPDATE_PIECES
     elif settings.optimizer == "adafactor":
-        update = (2 if is_lean else 6) * block
+        update = 0 if is_lean else TUNING + 6 * block
     if streamed and not work.frozen:  # a third block is on its way back, all three with their state
         passes += update + streamed * (1 + 3 * state_bytes(settings, layout) / value)
     if layout.zero_stage == 3:
