@@ -50,6 +50,7 @@ def deterministic():
         {"compile": "off", "fp8_base": False},
         {"compile": "off", "base_precision": "nf4"},
         {"compile": "on", "fp8_base": True},
+        {"compile": "on", "base_precision": "int8"},
     ],
     ids=str,
 )

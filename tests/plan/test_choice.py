@@ -81,8 +81,8 @@ def test_a_smaller_gpu_gives_up_speed_first_and_precision_only_with_a_warning(pl
         small = plan("flux", 22, rank=16, host_memory=8).layout
     assert roomy.recompute == 0 < tight.recompute < 1
     assert (tight.streamed_blocks, small.streamed_blocks) == (0, 0) != (streamed.streamed_blocks, 0)
-    assert (tight.fp8_frozen, streamed.fp8_frozen, small.fp8_frozen) == (False, False, True)
-    assert "--no_fp8_base forbids it" in caplog.text
+    assert (tight.frozen_codec, streamed.frozen_codec, small.frozen_codec) == (None, None, "int8")
+    assert "stored in int8. This changes the result slightly; --no_fp8_base forbids it" in caplog.text
 
 
 @pytest.mark.parametrize(("codec", "bits"), [("fp8", 8.0625), ("int8", 8.0625), ("nf4", 4.25)])
@@ -163,14 +163,22 @@ def test_two_answers_on_the_bases_precision_are_refused(settings, capsys, codec,
     assert f"--base_precision {codec} contradicts {switch}." in capsys.readouterr().err
 
 
+def test_a_job_that_forbids_eight_bits_and_needs_them_is_offered_int8(plan):
+    job = {"rank": 16, "fp8_base": False, "offload_param_device": "none"}
+    with pytest.raises(BadInput, match=r"It would fit with --base_precision int8\."):
+        plan("flux", 22, **job, host_memory=8)
+    assert plan("flux", 22, **job, host_memory=8, base_precision="int8").layout.frozen_codec == "int8"
+
+
 def test_explicit_settings_win(plan):
+    assert plan("flux", 22, rank=16, fp8_base=True).layout.frozen_codec == "fp8"
     assert plan("flux", 22, rank=16, fp8_base=False).layout.offload_parameters
     assert plan("sd15", 79, zero_stage=2, gradient_checkpointing=True).layout == Layout(zero_stage=2, recompute=1)
 
 
 @pytest.mark.parametrize(
     ("kind", "gpu", "host", "codec"),
-    [("flux", 7.3, 20, "fp8"), ("qwen-image", 22, 28, None), ("flux2-dev", 22, 48, "fp8")],
+    [("flux", 7.3, 20, "int8"), ("qwen-image", 22, 28, None), ("flux2-dev", 22, 48, "int8")],
 )
 def test_a_base_that_does_not_fit_streams_as_few_blocks_as_it_can(plan, caplog, kind, gpu, host, codec):
     with caplog.at_level(logging.INFO):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness import job_for, train
 from trainer.config import Settings
+from trainer.job import Layout
 from trainer.plan.continuing import continuing
 from trainer.state.manifest import MANIFEST, Manifest
 
@@ -30,3 +31,11 @@ def test_a_run_that_goes_on_with_another_codec_is_told_so(settings, caplog, code
     train(**settings(rank=4, base_precision="int8"), stop_at=1)
     job_for(**settings(rank=4, base_precision=codec))
     assert caplog.text.count(f"the frozen base was in int8. Any further steps take it in {codec}.") == notices
+
+
+@pytest.mark.parametrize(("asked", "codec"), [({}, "fp8"), ({"base_precision": "int8"}, "int8")], ids=str)
+def test_a_run_in_fp8_stays_so_where_the_planner_would_take_int8(settings, monkeypatch, asked, codec):
+    train(**settings(rank=4, fp8_base=True), stop_at=1)
+    monkeypatch.setattr("trainer.plan.prepare.choose_layout", lambda *_: Layout(recompute=1, frozen_codec="int8"))
+    job = job_for(**settings(rank=4, **asked))
+    assert job.layout.frozen_codec == job.settings.base_precision == codec

@@ -126,8 +126,7 @@ def _streaming_least(layout: Layout, work: Workload, settings: Settings, hardwar
 def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator[Layout]:
     may_graph = hardware.is_cuda and work.has_fixed_shapes and settings.compile != "off" and not settings.lora_dropout
     recomputes = [eighths / 8 for eighths in range(9)]
-    # Only fp8's speed has been measured on a GPU, so the others must be asked for.
-    codecs: list[CodecName | None] = [None, "fp8"] if settings.base_precision == "auto" else [settings.base_precision]
+    codecs = _codecs(settings)
     for stage, recompute, flags, codec in product(range(4), recomputes, product((False, True), repeat=7), codecs):
         offload_optimizer, offload_parameters, keep, node_copy, graph, eight_bit, rounding = flags
         if (stage < 3 and (keep or node_copy)) or keep + node_copy + offload_parameters > 1:
@@ -148,6 +147,15 @@ def _layouts(work: Workload, settings: Settings, hardware: Hardware) -> Iterator
             frozen_codec=codec,
             fp8_matmul=settings.fp8_matmul,
         )
+
+
+def _codecs(settings: Settings) -> list[CodecName | None]:
+    """Of the two with 8 bits, int8 has a third of the error. nf4 has too much to be taken unasked."""
+    if settings.base_precision != "auto":
+        return [settings.base_precision]
+    if settings.given("fp8_base"):
+        return ["fp8" if settings.fp8_base else None]
+    return [None, "int8"]
 
 
 def _compiles(work: Workload, settings: Settings, hardware: Hardware, codec: CodecName | None) -> bool:
@@ -235,7 +243,6 @@ def _nearest(work: Workload, settings: Settings, hardware: Hardware) -> str:
 
 
 def _in_four_bits(work: Workload, settings: Settings, hardware: Hardware) -> str:
-    """int8 is no smaller than fp8, so it is never what makes a job fit."""
     flags = _flags_that_fit(work, settings, hardware, base_precision="nf4")
     return f" A less exact base in 4 bits would fit: {flags}." if flags else ""
 
@@ -257,6 +264,8 @@ def _in_less_host_memory(work: Workload, settings: Settings, hardware: Hardware)
 def _flags_that_fit(work: Workload, settings: Settings, hardware: Hardware, **added: Any) -> str:
     """Those that add these settings, and take back any demands on the layout that stand in the way."""
     chosen, free = settings.model_dump(exclude_unset=True), _without_demands(settings).replace(**added)
+    if "fp8_base" in chosen:  # either way it rules out int8
+        chosen.setdefault("base_precision", "auto")
     for layout in _ranked(work, free, hardware):
         if _fits(work, free, hardware, layout):
             changes = {name: value for name, value in as_settings(layout).items() if chosen.get(name, value) != value}

@@ -58,10 +58,16 @@ def continuing_if_in_reach(settings: Settings) -> tuple[Settings, Manifest | Non
         return settings, None
 
 
-def announce_other_codec(resumed: Manifest | None, layout: Layout) -> None:
-    if resumed and (was := resumed.settings.get("base_precision")) and was != (now := layout.frozen_codec or "auto"):
+def with_codec_of(resumed: Manifest | None, layout: Layout, settings: Settings) -> Layout:
+    """A run in fp8 stays so where the planner would take int8, which is as large. Any other change is announced."""
+    if not (resumed and (was := resumed.settings.get("base_precision"))):
+        return layout
+    if was == "fp8" and layout.frozen_codec and settings.base_precision == "auto":
+        return layout.model_copy(update={"frozen_codec": was})
+    if was != (now := layout.frozen_codec or "auto"):
         names = ("exact" if codec == "auto" else f"in {codec}" for codec in (was, now))
         log.warning("Up to step %d the frozen base was %s. Any further steps take it %s.", resumed.step, *names)
+    return layout
 
 
 def last_step(epochs: int, epoch_length: int, batch: int, resumed: Manifest | None) -> int:

@@ -26,7 +26,7 @@ from ..state.output import output_folder
 from ..state.ownership import written_names
 from .checks import check_settings
 from .choice import as_settings, choose_layout
-from .continuing import announce_other_codec, continuing, continuing_if_in_reach, last_step
+from .continuing import continuing, continuing_if_in_reach, last_step, with_codec_of
 from .distilled import check_assistant
 from .hardware import Hardware
 from .memory import GIB, Footprint
@@ -76,9 +76,8 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
     work = Workload.of(model, settings, subjects, sizes, assistant_size)
-    layout = choose_layout(work, settings, hardware)
+    layout = with_codec_of(resumed, choose_layout(work, settings, hardware), settings)
     _announce_trades(layout, settings)
-    announce_other_codec(resumed, layout)
     _announce_offloading(layout, work, settings, hardware)
     job = Job(
         settings=settings.replace(**as_settings(layout)),
@@ -132,10 +131,11 @@ def _announce_trades(layout: Layout, settings: Settings) -> None:
     trades = {
         "use_8bit_adam": "AdamW's moments are kept in 8 bits",
         "stochastic_rounding": "the trained weights are kept in bf16 alone, rounded at random",
-        "fp8_base": "the frozen base is stored in fp8",
+        "fp8_base": f"the frozen base is stored in {layout.frozen_codec}",
     }
+    made = as_settings(layout) | {"fp8_base": layout.frozen_codec and settings.base_precision == "auto"}
     for name, trade in trades.items():
-        if as_settings(layout)[name] and not settings.given(name):
+        if made[name] and not settings.given(name):
             log.warning("To fit the GPU, %s. This changes the result slightly; --no_%s forbids it.", trade, name)
 
 

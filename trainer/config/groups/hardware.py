@@ -24,10 +24,10 @@ class HardwareSettings(Group):
     stochastic_rounding: bool = False
     """Train bf16 weights with no fp32 copy, rounding at random (default: only when a copy does not fit)."""
     fp8_base: bool = False
-    """Store a LoRA's frozen base in 8 bits (default: only when 16 do not fit, or would stream too slowly)."""
+    """Store a LoRA's frozen base in fp8. false keeps it exact, unless --base_precision says otherwise."""
     base_precision: Literal["auto", "fp8", "int8", "nf4"] = "auto"
     """How a LoRA's frozen base is stored. int8 is the size of fp8 and more exact; nf4 is half that size and less
-    exact. auto leaves it to --fp8_base."""
+    exact. auto takes int8 when an exact base does not fit, or would stream too slowly."""
     fp8_matmul: bool = False
     """Multiply by a LoRA's frozen base in 8 bits: faster and less exact. Needs bf16 and an Ada GPU or a later one."""
     allow_tf32: bool = False
