@@ -124,11 +124,12 @@ def keep_nothing_idle():
 
 
 @pytest.mark.families
-def test_the_prompts_of_ended_runs_do_not_pile_up(settings, tmp_path):
-    def entries_after(name):
+@pytest.mark.parametrize("kind", ["text", "latents"])
+def test_the_entries_of_ended_runs_do_not_pile_up(settings, tmp_path, kind):
+    def entries_after(name, side):
         job = settings("sd", name, instance_prompt=name, max_train_steps=1, work_dir=str(tmp_path / "work"))
-        train(**job, before=keep_nothing_idle)
-        return set(tmp_path.glob("work/cache/text/*/*.safetensors"))
+        train(**job | {"resolution": side}, before=keep_nothing_idle)
+        return set(tmp_path.glob(f"work/cache/{kind}/*/*.safetensors"))
 
-    first, second = entries_after("dog"), entries_after("cat")
+    first, second = entries_after("dog", 32), entries_after("cat", 16)
     assert len(first) == len(second) and first != second

@@ -1,5 +1,6 @@
 """From a position in the run to this rank's tensors. Nothing here depends on what was drawn before."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -18,6 +19,7 @@ from ..families.model import Family, Tensors
 from ..job import Job
 from ..models.loading import load_component
 from .cache import Cache, require_finite
+from .eviction import hold
 from .runtime import Runtime, version_of
 from .text import Prompts
 
@@ -29,8 +31,9 @@ class Batches:
     def __init__(self, job: Job, family: Family, runtime: Runtime, dataset: Dataset, prompts: Prompts) -> None:
         self._job, self._family, self._runtime, self._dataset, self._prompts = job, family, runtime, dataset, prompts
         self.held_out = dataset.held_out
-        folder = photo_cache(job.settings, job.cache_dir) / "latents"
-        self._latents = Cache(folder, version_of(job.model, "vae"), family.vae_dtype)
+        self._folder = photo_cache(job.settings, job.cache_dir) / "latents"
+        self._latents = Cache(self._folder, version_of(job.model, "vae"), family.vae_dtype)
+        self._held: set[str] = set()
 
     def encode(self, positions: Iterable[int]) -> None:
         """Cache the latents of every crop that the updates at these positions see, and the held-out. Collective."""
@@ -79,6 +82,9 @@ class Batches:
 
     def _encode(self, samples: Iterable[Sample]) -> None:
         views = {example.view.key: example.view for sample in samples for example in sample}
+        if self._runtime.world.is_node_leader and (new := views.keys() - self._held):
+            self._held |= new
+            weakref.finalize(self, hold(self._folder, list(map(self._latents.path, new))).close)
         if missing := self._latents.missing(dict(sorted(views.items())), self._runtime):  # a photo's crops together
             model, dtype = self._job.model, self._family.vae_dtype
             load = partial(load_component, model, "vae", dtype, self._runtime.world.device)
