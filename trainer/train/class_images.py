@@ -17,7 +17,7 @@ from PIL.PngImagePlugin import PngInfo
 from ..base.console import progress
 from ..base.seeds import derive_seed
 from ..base.storage import is_remote, open_store, open_with_retries
-from ..base.threads import one_ahead
+from ..base.threads import one_behind
 from ..data import Photo, Subject, describe
 from ..job import Job
 from .runtime import Runtime
@@ -73,18 +73,22 @@ def _generate(
     store = open_with_retries(location, job.settings.upload_timeout, reached=True)
     origin = _Origin(prompt, job.model.source, job.model.fingerprint())
 
-    def encoded(made: tuple[int, dict[int, Image]]) -> tuple[int, dict[str, bytes]]:
-        done, pictures = made
-        return done, {_name(seeds[index]): _png(picture, origin) for index, picture in pictures.items()}
+    def keep(done: int, pictures: dict[int, Image]) -> None:
+        files = {_name(seeds[index]): _png(picture, origin) for index, picture in pictures.items()}
+        for name, content in runtime.spread(files).items():
+            open_store(str(folder)).write(name, content)
+        if is_remote(location):
+            for name, content in files.items():
+                store.write(name, content)
+        meter.advance(done)
 
+    rounds = sampler.rounds([(prompt, seed) for seed in seeds])
     with progress("Class images", len(seeds), unit="image") as meter:
-        for done, files in one_ahead(encoded, sampler.rounds([(prompt, seed) for seed in seeds])):
-            for name, content in runtime.spread(files).items():
-                open_store(str(folder)).write(name, content)
-            if is_remote(location):
-                for name, content in files.items():
-                    store.write(name, content)
-            meter.advance(done)
+        if runtime.nodes == 1:
+            one_behind(keep, rounds)
+        else:  # spreading is then a collective, which must keep its place among the sampler's
+            for made in rounds:
+                keep(*made)
     runtime.world.barrier()
     return [describe(folder / _name(seed)) for seed in seeds]
 
