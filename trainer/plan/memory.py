@@ -163,8 +163,8 @@ def outside_torch(layout: Layout, ranks: int) -> float:
 def freed_late(work: Workload, layout: Layout) -> float:
     """What torch's allocator keeps, given the room, since DeepSpeed's streams may still use it: blocks or gradients."""
     blocks = OFFLOADED_BLOCKS_FREED_LATE if layout.offload_parameters else BLOCKS_FREED_LATE
-    blocks *= 1 + layout.recompute / 4 * (not work.frozen)  # the slower a block, the further the host runs ahead
-    values = (0, work.trained, work.trained, blocks * work.largest_block)[layout.zero_stage]
+    lead = 1 + layout.recompute / 4 * (not work.frozen)  # the slower a block, the further the host runs ahead
+    values = (0, work.trained, work.trained, blocks * lead * work.largest_block)[layout.zero_stage]
     return values * work.bytes_per_value
 
 
