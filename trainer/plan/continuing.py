@@ -60,11 +60,12 @@ def continuing_if_in_reach(settings: Settings) -> tuple[Settings, Manifest | Non
 
 def with_codec_of(resumed: Manifest | None, layout: Layout, settings: Settings) -> Layout:
     """A run in fp8 stays so where the planner would take int8, which is as large. Any other change is announced."""
-    if not (resumed and (was := resumed.settings.get("base_precision"))):
+    if resumed is None:
         return layout
-    if was == "fp8" and layout.frozen_codec and settings.base_precision == "auto":
-        return layout.model_copy(update={"frozen_codec": was})
-    if was != (now := layout.frozen_codec or "auto"):
+    if resumed.settings.get("fp8_base") and layout.frozen_codec and settings.base_precision == "auto":
+        return layout.model_copy(update={"frozen_codec": "fp8"})
+    now = layout.frozen_codec or "auto"
+    if (was := resumed.settings.get("base_precision", now)) != now:
         names = ("exact" if codec == "auto" else f"in {codec}" for codec in (was, now))
         log.warning("Up to step %d the frozen base was %s. Any further steps take it %s.", resumed.step, *names)
     return layout
