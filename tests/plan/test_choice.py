@@ -170,6 +170,18 @@ def test_a_job_that_forbids_eight_bits_and_needs_them_is_offered_int8(plan):
     assert plan("flux", 22, **job, host_memory=8, base_precision="int8").layout.frozen_codec == "int8"
 
 
+def test_a_small_host_is_offered_eight_bits_before_four(plan):
+    with pytest.raises(BadInput, match=r"Raise that limit\. It would fit with --base_precision int8\.$"):
+        plan("flux", 22, rank=16, fp8_base=False, host_memory=7)
+
+
+@pytest.mark.parametrize("codec", [{"fp8_base": True}, {"base_precision": "fp8"}, {"fp8_base": False}], ids=str)
+def test_advice_leaves_the_chosen_codec_alone_if_that_can_fit(plan, codec):
+    host = 40 if codec.get("fp8_base") is False else 20
+    with pytest.raises(BadInput, match=r"It would fit with --offload_param_device cpu\."):
+        plan("flux", 7.3, rank=16, host_memory=host, resolution=512, offload_param_device="none", **codec)
+
+
 def test_explicit_settings_win(plan):
     assert plan("flux", 22, rank=16, fp8_base=True).layout.frozen_codec == "fp8"
     assert plan("flux", 22, rank=16, fp8_base=False).layout.offload_parameters

@@ -25,10 +25,11 @@ from ..models.staging import model_inputs
 from ..state.output import output_folder
 from ..state.ownership import written_names
 from .checks import check_settings
-from .choice import as_settings, choose_layout
+from .choice import choose_layout
 from .continuing import continuing, continuing_if_in_reach, last_step, with_codec_of
 from .distilled import check_assistant
 from .hardware import Hardware
+from .layouts import as_settings
 from .memory import GIB, Footprint
 from .unused import warn_of_unused_caption_settings, warn_of_unused_cluster_settings, warn_of_unused_crop
 from .workload import Workload

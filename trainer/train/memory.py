@@ -8,7 +8,7 @@ import torch
 
 from ..base.errors import BadInput
 from ..job import Job
-from ..plan.choice import advice_after_running_out
+from ..plan.advice import advice_after_running_out
 from ..plan.memory import GIB, PINS_EXACTLY, outside_torch
 
 
