@@ -75,11 +75,13 @@ def test_lower_precision_follows_the_fp32_loss_through_a_restart(settings, optio
     assert losses(train(**settings("sd", **job, **options))) == pytest.approx(losses(exact), rel=0.1)
 
 
-@pytest.mark.parametrize("trade", ["fp8_base", "fp8_matmul"])
-def test_fp8_follows_the_bf16_loss(settings, trade):
+@pytest.mark.parametrize(
+    "trade", [{"fp8_base": True}, {"fp8_matmul": True}, {"base_precision": "int8", "compile": "on"}], ids=str
+)
+def test_eight_bits_follow_the_bf16_loss(settings, trade):
     job = {"rank": 4, "max_train_steps": 8, "learning_rate": 1e-2}
     exact = losses(train(**settings(name="exact", **job, compile="off")))
-    assert exact != losses(train(**settings(**job, **{trade: True}))) == pytest.approx(exact, rel=0.1)
+    assert exact != losses(train(**settings(**job, **trade))) == pytest.approx(exact, rel=0.1)
 
 
 @pytest.mark.parametrize(("kind", "compiles"), [*((kind, "auto") for kind in TEXT_TO_IMAGE), ("flux", "on")])

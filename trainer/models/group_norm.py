@@ -1,6 +1,7 @@
 """A frozen group norm whose statistics keep a whole GPU busy.
 
 torch gives each group of a picture to one multiprocessor, so that a VAE spends two fifths of its time on 32 of them.
+The statistics are rounded to the pictures' dtype, as in torch 2.11's CUDA kernel.
 """
 
 from types import MethodType

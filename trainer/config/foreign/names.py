@@ -28,7 +28,7 @@ DIFFUSERS: dict[str, Fate] = {
     "cache_latents": Ignored(CACHED, switch=True),
     "dataloader_num_workers": Ignored("photos are read once, before training"),
     "do_fp8_training": Ignored(
-        "the base is stored in fp8 when memory demands. For fp8 products, on Ada and later, add --fp8_matmul",
+        "the base is stored in int8 when memory demands. For fp8 products, on Ada and later, add --fp8_matmul",
         switch=True,
     ),
     "enable_xformers_memory_efficient_attention": Ignored("PyTorch's own fused attention is always used", switch=True),
