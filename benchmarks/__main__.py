@@ -1,22 +1,20 @@
 """Time training on full-size architectures with random weights, each job beside its baselines.
 
 python -m benchmarks --examples DIFFUSERS/examples/dreambooth --photos DIR --class_photos DIR [NAME ...]
+
+With no names it runs every job.
 """
 
 import argparse
-import math
-import os
 import shlex
 import shutil
-import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from .cases import CASES, CLASS_PROMPT, PEERS, PROMPT, REHEARSAL_SIDE, Baseline, Case
-from .measure import import_ahead, measure, measured_before, rank_zero_of
-from .outside import record
+from .measure import import_ahead, measured_before, rank_zero_of
+from .runner import Runner, add_options
 
 PEAK_TERAFLOPS = 790
 """A large bf16 matrix product on an H100 or H200, from which the floor of a step follows."""
@@ -28,9 +26,10 @@ OURS = "ours"
 class Bench:
     baselines: ClassVar[dict[tuple[Any, ...], dict[str, Any]]] = {}
 
-    def __init__(self, options: argparse.Namespace, name: str) -> None:
-        self.options, self.name, self.case = options, name, CASES[name]
-        self.folder, self.model = options.outputs / name, options.models / self.case.model
+    def __init__(self, runner: Runner, name: str) -> None:
+        self.runner, self.options, self.name, self.case = runner, runner.options, name, CASES[name]
+        self.folder, self.model = runner.outputs / name, runner.models / self.case.model
+        shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
 
     def run(self) -> Iterator[dict[str, Any]]:
@@ -132,17 +131,13 @@ class Bench:
     def _measure(
         self, label: str, target: str, *arguments: Any, cold: bool = False, environment: dict[str, str] | None = None
     ) -> dict[str, Any]:
-        variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor"), **(environment or {})}
+        variables = environment or {}
         if environment or target in ("ours.steps", "baselines.zero3"):
-            variables |= rank_zero_of(self.case.ranks)
-        log = self.options.logs / f"{self.name}.{label}.log"
-        limit = min(self.options.limit, self.options.ends - time.monotonic())
-        result = measure(target, *arguments, log=log, limit=limit, environment=variables, cold=cold)
+            variables = variables | rank_zero_of(self.case.ranks)
+        result = self.runner.measure(self.name, label, target, *arguments, cold=cold, **variables)
         if self.name == WHOLE_JOB and target in ("command.train", "baselines.script") and "steps" in result:
             extra_steps = JOB_STEPS - result["steps"]
             result[f"seconds_for_{JOB_STEPS}_steps"] = result["wall_seconds"] + extra_steps * result["seconds_per_step"]
-        outcome = result.get("error") or result.get("seconds_per_step", "done")
-        print(self.name, label, outcome, f"({result['wall_seconds']:.0f} s)", flush=True)
         return result
 
 
@@ -153,7 +148,7 @@ def _checkout(baseline: Baseline) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
+    add_options(parser, CASES)
     parser.add_argument("--examples", type=Path, help="diffusers' examples/dreambooth; its baselines need it")
     parser.add_argument("--kohya", type=Path, help="a checkout of kohya's sd-scripts; its baselines need it")
     parser.add_argument("--kohya_libraries", type=Path, help="what that pins, as `pip install --target` leaves it")
@@ -162,49 +157,29 @@ def main() -> int:
         type=lambda names: names.split(","),
         help=f"{OURS} and baselines by name, with commas: run just these, and add them to the job's stored result",
     )
-    parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--class_photos", type=Path, required=True, help="six or fewer")
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
-    parser.add_argument("--models", type=Path, help="default: in the scratch folder")
-    parser.add_argument("--outputs", type=Path, help="for checkpoints and exports; default: the scratch folder")
     parser.add_argument("--remove_models", action="store_true", help="each after the last job that needs it")
     parser.add_argument("--sparse_encoders", action="store_true", help="leave the text encoders' layers as holes")
-    parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
-    parser.add_argument("--total_limit", type=float, default=math.inf, help="seconds for them all")
     parser.add_argument("--profile", action="store_true", help="log one step's kernels")
-    parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
     options = parser.parse_args()
     if bool(options.kohya) != bool(options.kohya_libraries):
         parser.error("--kohya and --kohya_libraries go together")
     names = options.names or list(CASES)
-    if unknown := set(names) - CASES.keys():
-        parser.error(f"no job is called {min(unknown)}")
     known = {each.name: each for name in names for each in (*CASES[name].baselines, *PEERS)}
     for name in set(options.only or ()) - {OURS}:
         if name not in known:
             parser.error(f"--only takes {', '.join([OURS, *known])}, not {name}")
         if not getattr(options, _checkout(known[name])):
             parser.error(f"{name} needs --{_checkout(known[name])}")
-    options.ends = time.monotonic() + options.total_limit
-    options.models = options.models or options.scratch / "models"
-    options.outputs = options.outputs or options.scratch
-    options.logs = options.logs or options.scratch / "logs"
-    options.logs.mkdir(parents=True, exist_ok=True)
-    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
 
-    failed = False
-    for index, name in enumerate(names):
-        if time.monotonic() > options.ends:
-            raise SystemExit(f"--total_limit left no time for {', '.join(names[index:])}")
-        shutil.rmtree(options.outputs / name, ignore_errors=True)
-        for result in (bench := Bench(options, name)).run():
-            record(options.results, name, result)
-        failed |= any("error" in each for each in (result, *result["baselines"].values()))
+    runner = Runner(options, options.results)
+    for index, name in enumerate(runner.in_time(names)):
+        for result in (bench := Bench(runner, name)).run():
+            runner.record(name, result)
         if options.remove_models and all(CASES[later].model != bench.case.model for later in names[index + 1 :]):
             shutil.rmtree(bench.model, ignore_errors=True)
-    return failed
+    return runner.failed
 
 
 if __name__ == "__main__":

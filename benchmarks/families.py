@@ -1,19 +1,19 @@
 """Time a full-size step of each family, beside diffusers' script for it or else a plain loop over the stock model.
 
 python -m benchmarks.families --examples DIFFUSERS/examples/dreambooth --photos DIR [NAME ...]
+
+With no names it runs every job.
 """
 
 import argparse
-import os
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .cases import PROMPT, REHEARSAL_SIDE
-from .measure import measure, rank_zero_of
-from .outside import record
+from .measure import rank_zero_of
+from .runner import Runner, add_options
 
 STEPS, BASELINE_STEPS = 9, 6
 COLUMNS = ("--image_column=after", "--cond_image_column=before", "--caption_column=instruction")
@@ -47,21 +47,21 @@ CASES = {
 
 
 class Bench:
-    def __init__(self, options: argparse.Namespace, name: str) -> None:
-        self.options, self.name, self.case = options, name, CASES[name]
-        self.model, self.output = options.scratch / "empty" / self.case.model, options.scratch / name
+    def __init__(self, runner: Runner, name: str) -> None:
+        self.runner, self.options, self.name, self.case = runner, runner.options, name, CASES[name]
+        self.model, self.output = runner.models / "empty" / self.case.model, runner.outputs / name
         self.shared = {  # under the names that diffusers' scripts have for them too
             "pretrained_model_name_or_path": str(self.model),
             "instance_prompt": PROMPT,
             "output_dir": str(self.output),
-            "resolution": REHEARSAL_SIDE if options.rehearse else 1024,
+            "resolution": REHEARSAL_SIDE if self.options.rehearse else 1024,
             "mixed_precision": "bf16",
             "train_batch_size": 1,
         } | ({"rank": 16} if self.case.ranks == 1 else {})
 
     def run(self) -> dict[str, Any]:
         shutil.rmtree(self.output, ignore_errors=True)
-        self._log("baseline").unlink(missing_ok=True)  # it tells why an attempt failed
+        self.runner.log(self.name, "baseline").unlink(missing_ok=True)  # it tells why an attempt failed
         if not (self.model / "model_index.json").exists():
             self._measure("model", "write_model", self.case.model, self.model, self.options.rehearse)
         result = self._measure("ours", "steps", self.settings, self.case.ranks, self.options.profile)
@@ -89,7 +89,7 @@ class Bench:
         """At its best: it recomputes only if memory runs out, and gives up cuDNN's attention only if that fails."""
         recompute, cudnn = False, True
         while "error" in (result := self._attempt(recompute, cudnn)):
-            if "OutOfMemoryError" in self._log("baseline").read_text() and not recompute:
+            if "OutOfMemoryError" in self.runner.log(self.name, "baseline").read_text() and not recompute:
                 recompute = True
             elif cudnn:
                 cudnn = False
@@ -106,42 +106,22 @@ class Bench:
         flags += ["--gradient_checkpointing"] * recompute
         return self._measure("baseline", "script", self._script, flags, self.settings, BASELINE_STEPS, cudnn)
 
-    def _log(self, label: str) -> Path:
-        return self.options.logs / f"{self.name}.{label}.log"
-
     def _measure(self, label: str, function: str, *arguments: Any) -> dict[str, Any]:
-        variables = {"TORCHINDUCTOR_CACHE_DIR": str(self.options.scratch / "inductor")}
-        variables |= rank_zero_of(self.case.ranks) if function == "steps" else {}
-        log = self._log(label)
-        result = measure(f"lent.{function}", *arguments, log=log, limit=self.options.limit, environment=variables)
-        outcome = result.get("error") or result.get("seconds_per_step", "done")
-        print(self.name, label, outcome, f"after {result['wall_seconds']:.0f} s", flush=True)
-        return result
+        variables = rank_zero_of(self.case.ranks) if function == "steps" else {}
+        return self.runner.measure(self.name, label, f"lent.{function}", *arguments, **variables)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
+    add_options(parser, CASES)
     parser.add_argument("--examples", type=Path, required=True, help="diffusers' examples/dreambooth")
-    parser.add_argument("--photos", type=Path, required=True)
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "dreamfleet-benchmarks"))
-    parser.add_argument("--logs", type=Path, help="default: in the scratch folder")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
     parser.add_argument("--profile", action="store_true", help="log one step's kernels")
-    parser.add_argument("--rehearse", action="store_true", help="with toy models, on a CPU")
     options = parser.parse_args()
-    if unknown := set(options.names) - CASES.keys():
-        parser.error(f"no job is called {min(unknown)}")
-    options.logs = options.logs or options.scratch / "logs"
-    options.logs.mkdir(parents=True, exist_ok=True)
-    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
-    failed = False
-    for name in options.names or CASES:
-        result = Bench(options, name).run()
-        failed |= any("error" in each for each in (result, *result.get("baselines", {}).values()))
-        record(options.results, name, result)
-    return failed
+    runner = Runner(options, options.results)
+    for name in runner.in_time(options.names or list(CASES)):
+        runner.record(name, Bench(runner, name).run())
+    return runner.failed
 
 
 if __name__ == "__main__":
