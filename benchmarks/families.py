@@ -24,6 +24,8 @@ class Case:
     model: str
     script: str = ""
     """What follows `train_dreambooth_lora_` in its name."""
+    flags: str = ""
+    """More for the script."""
     edits: bool = False
     ranks: int = 1
     """More than 1: all weights train under ZeRO-3 on the fewest GPUs that hold them, and this one plays a rank."""
@@ -31,7 +33,7 @@ class Case:
 
 CASES = {
     "flux-kontext-lora": Case("flux-kontext", "flux_kontext", edits=True),
-    "flux2-klein-lora": Case("flux2-klein", "flux2_klein"),
+    "flux2-klein-lora": Case("flux2-klein", "flux2_klein", "--text_encoder_out_layers 9 18 27"),
     "flux2-klein-edit-lora": Case("flux2-klein", "flux2_klein_img2img", edits=True),
     "flux2-dev-lora": Case("flux2-dev", "flux2"),
     "flux3-klein-lora": Case("flux3-klein"),
@@ -103,7 +105,7 @@ class Bench:
         photos = self.options.photos
         flags = [f"--{name}={value}" for name, value in self.shared.items()] + ["--cache_latents", "--allow_tf32"]
         flags += [f"--dataset_name={photos}", *COLUMNS] if self.case.edits else [f"--instance_data_dir={photos}"]
-        flags += ["--gradient_checkpointing"] * recompute
+        flags += ["--gradient_checkpointing"] * recompute + self.case.flags.split()
         return self._measure("baseline", "script", self._script, flags, self.settings, BASELINE_STEPS, cudnn)
 
     def _measure(self, label: str, function: str, *arguments: Any) -> dict[str, Any]:
