@@ -16,6 +16,7 @@ from trainer.cli import main
 from trainer.families import SPECS
 from trainer.models import hub as hub_module
 from trainer.models.pushing import check_push, push
+from trainer.models.sources import locate
 from trainer.state.record import RECORD, Record
 from trainer.train.export import pipeline as pipeline_export
 
@@ -71,6 +72,17 @@ def test_revisions(hub, miniature, tmp_path):
     assert SPECS["flux"].is_distilled(opened("owner/flux", tmp_path, revision=hub.repos["owner/flux"].at("fast")[0]))
     with pytest.raises(BadInput, match="--revision"):
         opened("owner/flux", tmp_path, revision="absent")
+
+
+def test_a_branch_that_moves_meanwhile_gives_the_files_that_were_listed(hub, miniature, tmp_path):
+    listed = hub.add("owner/flux", miniature("flux"))
+    source = locate("owner/flux", tmp_path)
+    hub.add("owner/flux", miniature("flux-schnell"))
+    hub.add("owner/flux", miniature("flux"), branch="history")
+    folder = source.fetch(listed)
+    assert {name: (folder / name).read_bytes() for name in listed} == listed
+    hub.stop()
+    assert locate("owner/flux", tmp_path).fetch(listed) == folder
 
 
 def test_refusals_come_before_any_weights(hub, copy_of, tmp_path):

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from ..base.errors import BadInput, Failure
+from ..base.storage.folder import replace_file
 from ..base.storage.scratch import can_write, human_size, require_space
 from .sources import Source, keep_head, names_in
 
@@ -35,7 +36,9 @@ class Hub(Source):
         self._heads = cache_dir / "models" / "heads" / self._folder
         try:
             with explained(repo):
-                info = huggingface_hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT, files_metadata=True)
+                info = huggingface_hub.HfApi().model_info(
+                    repo, revision=self._revision, timeout=TIMEOUT, files_metadata=True
+                )
             self._commit = str(info.sha)
             self._sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
         except Failure as failure:
@@ -68,9 +71,13 @@ class Hub(Source):
             log.info("Downloading %s of %s to %s", human_size(size), self._repo, cache)
         with explained(self._repo):
             patterns = [glob.escape(path) for path in paths]
+            # By commit, since the branch may have moved on from the files that were listed.
             huggingface_hub.snapshot_download(
-                self._repo, revision=self._revision, cache_dir=cache, allow_patterns=patterns
+                self._repo, revision=self._commit, cache_dir=cache, allow_patterns=patterns
             )
+        if self._revision != self._commit:
+            with suppress(Failure):  # in a shared cache it may be another user's
+                replace_file(self._ref(cache), self._commit.encode())
         if snapshot := self._snapshot_with(paths):
             return snapshot
         raise Failure(f"The download of {self._repo} was interrupted. Run the same command again to continue it.")
@@ -88,6 +95,10 @@ class Hub(Source):
             return snapshot / path
         return keep_head(self._heads / self._commit / path, f"{self._repo}/{path}", read_start)
 
+    def _ref(self, cache: Path) -> Path:
+        """The file that names the revision's commit, for when the Hub cannot be asked."""
+        return cache / self._folder / "refs" / self._revision
+
     def _snapshot(self, cache: Path) -> Path:
         return cache / self._folder / "snapshots" / self._commit
 
@@ -97,7 +108,7 @@ class Hub(Source):
 
     def _use_cache(self, failure: Failure) -> None:
         """Without the Hub, the repository is whatever was downloaded of it before."""
-        refs = [cache / self._folder / "refs" / self._revision for cache in self._caches]
+        refs = map(self._ref, self._caches)
         self._commit = next((ref.read_text().strip() for ref in refs if _exists(ref)), self._revision)
         roots = [*map(self._snapshot, self._caches), self._heads / self._commit]
         files = [file.relative_to(root) for root in roots if _exists(root) for file in root.rglob("*")]
