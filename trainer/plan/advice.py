@@ -6,7 +6,7 @@ from typing import Any
 from ..config import Settings
 from ..job import Job, Layout
 from .hardware import Hardware
-from .layouts import as_settings, fits, ranked
+from .layouts import as_settings, first_that_fits, ranked
 from .memory import GIB, Footprint
 from .workload import Workload
 
@@ -86,7 +86,7 @@ def _flags_that_fit(work: Workload, settings: Settings, hardware: Hardware, **ad
 
 
 def _best_that_fits(work: Workload, settings: Settings, hardware: Hardware) -> Layout | None:
-    return next((each for each in ranked(work, settings, hardware) if fits(work, settings, hardware, each)), None)
+    return first_that_fits(ranked(work, settings, hardware), work, settings, hardware)
 
 
 def _without_demands(settings: Settings) -> Settings:

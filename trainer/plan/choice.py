@@ -8,7 +8,7 @@ from ..config import Settings
 from ..job import Layout
 from .advice import why_nothing_fits
 from .hardware import Hardware
-from .layouts import contradiction, fits, ranked
+from .layouts import contradiction, first_that_fits, ranked
 from .memory import GIB, Footprint
 from .traffic import over_pcie
 from .workload import Workload
@@ -20,7 +20,7 @@ def choose_layout(work: Workload, settings: Settings, hardware: Hardware) -> Lay
     layouts = ranked(work, settings, hardware)
     if not layouts:
         raise BadInput(contradiction(work, settings, hardware))
-    layout = next((layout for layout in layouts if fits(work, settings, hardware, layout)), None)
+    layout = first_that_fits(layouts, work, settings, hardware)
     if layout is None:
         raise BadInput(why_nothing_fits(layouts, work, settings, hardware))
     _announce_codec(layout, work, settings, hardware)

@@ -26,11 +26,14 @@ def ranked(work: Workload, settings: Settings, hardware: Hardware) -> list[Layou
     return sorted(layouts, key=lambda layout: cost_of(layout, work, settings, hardware))
 
 
-def fits(work: Workload, settings: Settings, hardware: Hardware, layout: Layout) -> bool:
-    footprint = Footprint.of(work, settings, layout, hardware.ranks)
-    return hardware.gpu_memory is None or (
-        footprint.gpu <= hardware.gpu_memory and footprint.host <= hardware.host_memory
-    )
+def first_that_fits(layouts: list[Layout], work: Workload, settings: Settings, hardware: Hardware) -> Layout | None:
+    def fits(layout: Layout) -> bool:
+        footprint = Footprint.of(work, settings, layout, hardware.ranks)
+        return hardware.gpu_memory is None or (
+            footprint.gpu <= hardware.gpu_memory and footprint.host <= hardware.host_memory
+        )
+
+    return next(filter(fits, layouts), None)
 
 
 def as_settings(layout: Layout) -> dict[str, Any]:
