@@ -12,7 +12,7 @@ from tests.train.oracle import batches_of, draw, stock_model
 from trainer.families.model import family_for
 from trainer.train.lora import add_adapters
 
-FUSED = [kind for kind in TRANSFORMERS if find_spec(f"trainer.families.{FAMILY_OF[kind]}.fused")]
+FUSED = [kind for kind in ("sdxl", *TRANSFORMERS) if find_spec(f"trainer.families.{FAMILY_OF[kind]}.fused")]
 FUSED.remove("flux")  # which has a test of its own
 
 

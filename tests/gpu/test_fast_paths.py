@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.engine.test_fused_unet import TOLERANCES, assert_kernels_are_right
 from tests.families.test_fused import FUSED
 from tests.gpu.nodes import without_tf32
 from tests.harness import job_for, master_weights, metrics, on_ranks, train
@@ -35,6 +36,9 @@ def losses(output):
         ("sd", {"compile": "auto", "layout": {"cuda_graph": True}}),
         ("sd", {"compile": "auto", "layout": {"cuda_graph": True, "recompute": 0.5}, "train_text_encoder": True}),
         ("sdxl", {"compile": "auto", "layout": {"cuda_graph": True}, "train_text_encoder": True, "rank": 4}),
+        ("sdxl", {"compile": "auto", "layout": {"cuda_graph": True, "recompute": 0.5}, "train_batch_size": 2}),
+        ("sdxl", {"compile": "on", "layout": {"cuda_graph": True, "recompute": 0.5}, "rank": 4}),
+        ("sdxl", {"compile": "auto", "zero_stage": 3, "layout": {"keep_gathered": False}}),
         ("sd3", {"compile": "auto", "layout": {"cuda_graph": True}, "rank": 4}),
         ("flux2", {"compile": "auto", "layout": {"cuda_graph": True}}),
         ("flux", {"compile": "on", "layout": {"cuda_graph": True, "recompute": 0.5}, "rank": 4}),
@@ -163,6 +167,11 @@ def forbid_waiting_for_the_gpu():
 def test_a_step_never_waits_for_the_gpu(settings, kind, options):
     output = train(**settings(kind, **options, max_train_steps=5, compile="off"), before=forbid_waiting_for_the_gpu)
     assert len(metrics(output)) == 5
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_the_unets_kernels_have_torchs_outputs_and_gradients(dtype):
+    assert_kernels_are_right("cuda", dtype)
 
 
 def attention_gradients(cache):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.families import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
-from trainer.families.fused import rotary
+from trainer.families.fused import geglu, group_norm, rotary
 from trainer.families.model import family_for
 from trainer.job import Layout
 from trainer.plan import summary
@@ -30,6 +30,7 @@ LONGEST_PROMPT = {
     "krea2": {"states": (1, 512, 12, 2560)},
     "qwen-image": {"states": (1, 512, 3584)},
     "qwen-2.1": {"states/0": (512, 4096)},
+    "sdxl": {"states": (1, 77, 768), "states_2": (1, 77, 1280), "pooled": (1, 1280)},
     "z-image": {"states/0": (512, 2560)},
 }
 
@@ -75,7 +76,8 @@ def test_the_values_that_eager_blocks_save_are_counted(plan, monkeypatch, model,
         return OneKernel.apply(query, key, value, attn_mask)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
-    monkeypatch.setattr(rotary, "_launch", lambda *_: None)
+    for kernels in (geglu, group_norm, rotary):
+        monkeypatch.setattr(kernels, "_launch", lambda *_: None)
     job = plan(model, 1000, resolution=1024, max_train_steps=1, **options)
     family = family_for(job.model, job.settings)
     denoiser = TrainingModel(job, family).denoiser.to("meta", torch.bfloat16)
@@ -85,7 +87,7 @@ def test_the_values_that_eager_blocks_save_are_counted(plan, monkeypatch, model,
     noisy, time = without_values((1, channels, side, side)), without_values(1).float()
     text = {name: without_values(shape) for name, shape in LONGEST_PROMPT[model].items()}
     with LiveBytes() as counter:
-        prediction = family.predict(denoiser, noisy, time, text, None)
+        prediction = family.predict(denoiser, noisy, time, text, without_values((1, 6)))
     kept = sum(counter.live.values()) / prediction.element_size()
     assert saved_values(Workload.of_job(job), job.settings, job.layout) == pytest.approx(kept, rel=0.03)
 

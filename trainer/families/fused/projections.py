@@ -70,5 +70,5 @@ class _Projections(torch.autograd.Function):
         ups, weights, lows = saved[:count], saved[count : 2 * count], saved[2 * count :]
         of_lows = torch.cat([gradient @ up for gradient, up in zip(gradients, ups, strict=True)], dim=1)
         of_ups = [gradient.T @ low for gradient, low in zip(gradients, lows, strict=True)]
-        of_tokens = sum_of_products([*gradients, of_lows], [*weights, down], None)
+        of_tokens = sum_of_products([*gradients, of_lows], [*weights, down], None) if ctx.needs_input_grad[0] else None
         return of_tokens, of_lows.T @ tokens, *of_ups, *[None] * (2 * count)

@@ -9,6 +9,8 @@ from ..model import Family, Tensors
 
 
 class StableDiffusionXL(Family):
+    fused = f"{__package__}.fused"
+
     def encode_text(self, encoder: str, module: nn.Module, tokens: Tensors) -> Tensors:
         output = module(tokens["input_ids"], output_hidden_states=True)
         if encoder == "text_encoder":

@@ -1,6 +1,6 @@
 from ..kohya import UNET_LAYERS, KohyaScripts
 from ..naming import DENOISER, VAE, Config, Section, clip, open_clip
-from ..spec import ATTENTION, Configs, Shapes
+from ..spec import ATTENTION, Configs, Saved, Shapes
 from ..unet import UNetSpec, context_width
 
 
@@ -11,6 +11,8 @@ class StableDiffusionXLSpec(UNetSpec):
     text_encoders = trainable_text_encoders = ("text_encoder", "text_encoder_2")
     if_incomplete = " That is how SDXL's refiner looks: train the base model."
     blocks = r".*\.(resnets|transformer_blocks)\.\d+"  # one of its attentions holds up to a seventh of the UNet
+    saved = Saved(fused=13.8, more_if_trained=0.85)
+    is_fused = True
     full_rate = 5e-6
     defaults = {
         "max_train_steps": 500,
