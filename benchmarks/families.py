@@ -7,9 +7,9 @@ With no names it runs every job.
 
 import argparse
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from .cases import PROMPT, REHEARSAL_SIDE
 from .measure import rank_zero_of
@@ -29,6 +29,8 @@ class Case:
     edits: bool = False
     ranks: int = 1
     """More than 1: all weights train under ZeRO-3 on the fewest GPUs that hold them, and this one plays a rank."""
+    fp8_matmul: bool = False
+    """For us alone: the baselines have nothing like it."""
 
 
 CASES = {
@@ -46,9 +48,16 @@ CASES = {
     "qwen-full-zero3": Case("qwen-image", ranks=4),
     "flux2-dev-full-zero3": Case("flux2-dev", ranks=8),
 }
+CASES |= {
+    f"{name}-fp8": replace(CASES[name], fp8_matmul=True)
+    for name in ("flux2-klein-edit-lora", "flux2-dev-lora", "flux3-klein-lora", "qwen-2.1-lora")
+}
 
 
 class Bench:
+    baselines: ClassVar[dict[Case, dict[str, Any]]] = {}
+    """Each is measured once in a run."""
+
     def __init__(self, runner: Runner, name: str) -> None:
         self.runner, self.options, self.name, self.case = runner, runner.options, name, CASES[name]
         self.model, self.output = runner.models / "empty" / self.case.model, runner.outputs / name
@@ -66,10 +75,13 @@ class Bench:
         self.runner.log(self.name, "baseline").unlink(missing_ok=True)  # it tells why an attempt failed
         if not (self.model / "model_index.json").exists():
             self._measure("model", "write_model", self.case.model, self.model, self.options.rehearse)
-        result = self._measure("ours", "steps", self.settings, self.case.ranks, self.options.profile)
+        settings = self.settings | ({"fp8_matmul": True} if self.case.fp8_matmul else {})
+        result = self._measure("ours", "steps", settings, self.case.ranks, self.options.profile)
         if self.case.ranks > 1 or "error" in result:
             return result | {"ranks": self.case.ranks}
-        name, baseline = self._script.name if self.case.script else "loop", self._baseline()
+        if (in_bf16 := replace(self.case, fp8_matmul=False)) not in self.baselines:
+            self.baselines[in_bf16] = self._baseline()
+        name, baseline = self._script.name if self.case.script else "loop", self.baselines[in_bf16]
         return result | {"baselines": {name: baseline}, "baseline_seconds_per_step": baseline.get("seconds_per_step")}
 
     @property
