@@ -35,14 +35,12 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "klein-lora-zero3-offload": ("flux2-klein", LORA | ZERO3_OFFLOAD | {"gpu_memory": 7}),
     "flux-lora-streamed": ("flux", LORA | {"gpu_memory": 15}),
     "flux-lora-nf4": ("flux", LORA | {"gpu_memory": 8, "base_precision": "nf4"}),
-    "sdxl-lora-zero2": ("sdxl", LORA | {"gpu_memory": 11, "zero_stage": 2}),
     "sd15-text-encoder-zero2-offload": (
         "sd15",
         {"gpu_memory": 9, "train_text_encoder": True, "zero_stage": 2, "offload_optimizer_device": "cpu"},
     ),
     "z-image-lora-zero3-offload": ("z-image", LORA | ZERO3_OFFLOAD | {"gpu_memory": 11}),
     "klein-lora-zero3-offload-batch": ("flux2-klein", LORA | ZERO3_OFFLOAD | {"gpu_memory": 11, "train_batch_size": 4}),
-    "sdxl-lora-zero1-batch": ("sdxl", {"rank": 8, "gpu_memory": 22, "zero_stage": 1, "train_batch_size": 4}),
     "sd15-zero2-offload-batch": (
         "sd15",
         {"gpu_memory": 5.5, "train_batch_size": 4, "zero_stage": 2, "offload_optimizer_device": "cpu"},
@@ -53,8 +51,9 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen-lora-streamed": ("qwen-image", LORA | {"gpu_memory": 15, "base_precision": "fp8"}),
     "flux-lora-fp8-768": ("flux", LORA | {"gpu_memory": 11, "base_precision": "fp8", "resolution": 768}),
     "klein-lora-batch-previews": ("flux2-klein", LORA | PREVIEWS | {"gpu_memory": 7.3, "train_batch_size": 2}),
-    "sdxl-lora-zero2-batch": ("sdxl", {"rank": 32, "gpu_memory": 15, "zero_stage": 2, "train_batch_size": 2}),
     "z-image-lora-batch": ("z-image", LORA | {"gpu_memory": 13, "train_batch_size": 2}),
+    "sdxl-lora-zero1-of-5": ("sdxl", LORA | {"gpu_memory": 23, "zero_stage": 1, "train_batch_size": 5}),
+    "sdxl-lora-zero2-of-3": ("sdxl", {"rank": 32, "gpu_memory": 16, "zero_stage": 2, "train_batch_size": 3}),
 }
 """Each is a model and its settings. All have a cap, so that the plan is the same with the GPU and without it."""
 SHORT = {"max_train_steps": 4, "mixed_precision": "bf16", "dino_model": "none", "clip_model": "none"}
