@@ -65,6 +65,8 @@ class Bench:
             if "error" not in result:
                 check = self._measure("export", "ours.check_export", settings)
                 result |= {key: value for key, value in check.items() if not key.startswith(("wall", "peak"))}
+                if case.samples:
+                    result["sample"] = self._measure("sample", "command.sample", settings)
             shutil.rmtree(settings["output_dir"], ignore_errors=True)  # it may lie in memory that a baseline needs
             if self.options.profile:
                 self._measure("profile", "ours.steps", settings | {"output_dir": str(self.folder / "again")}, 1, True)

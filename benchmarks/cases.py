@@ -42,6 +42,8 @@ class Case:
     """More than 1: this GPU plays one rank of so many, with true memory and compute and no network."""
     whole: bool = False
     """Run the command line from a cold start to an export, and load that with stock diffusers."""
+    samples: bool = False
+    """Then draw a picture of two steps with `sample`, which takes the run's cap."""
     steps: int = 14
 
     @property
@@ -120,6 +122,7 @@ CASES = {
         FLUX_LORA | PREVIEWS | {"gpu_memory": 7.3, "host_memory": 20},  # too short to be compiled, unlike a real run
         (KOHYA_8GB,),
         whole=True,
+        samples=True,
         steps=9,
     ),
     "flux-lora-24gb": Case(

@@ -26,6 +26,17 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
     return measured(rows) | prediction
 
 
+def sample(settings: dict[str, Any]) -> None:
+    output = settings["output_dir"]
+    flags = [
+        f"--prompt={settings['instance_prompt']}",
+        f"--work_dir={settings['work_dir']}",
+        f"--dest={output}-samples",
+    ]
+    if code := cli.main(["sample", output, *flags, "--num_images=1"]):
+        raise SystemExit(code)
+
+
 def planned(settings: dict[str, Any], ranks: int, *, weights: bool = True) -> Job:
     placement = Placement("benchmark", ("localhost",), (ranks,), 0, "127.0.0.1", 0)
     return prepare(Settings(**settings), placement, weights=weights)

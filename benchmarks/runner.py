@@ -66,6 +66,6 @@ class Runner:
         return result
 
     def record(self, name: str, result: dict[str, Any]) -> None:
-        parts = result, result.get("measured", {}), *result.get("baselines", {}).values()
+        parts = result, result.get("measured", {}), result.get("sample", {}), *result.get("baselines", {}).values()
         self._failed[name] = any("error" in part for part in parts)
         record(self.results, name, result)
