@@ -39,6 +39,6 @@ def test_a_run_that_goes_on_with_another_codec_is_told_so(settings, caplog, code
 @pytest.mark.parametrize(("asked", "codec"), [({}, "fp8"), ({"base_precision": "int8"}, "int8")], ids=str)
 def test_a_run_in_fp8_stays_so_where_the_planner_would_take_int8(settings, monkeypatch, asked, codec):
     train(**settings(rank=4, fp8_base=True), stop_at=1)
-    monkeypatch.setattr("trainer.plan.prepare.choose_layout", lambda *_: Layout(recompute=1, frozen_codec="int8"))
+    monkeypatch.setattr("trainer.plan.continuing.choose_layout", lambda *_: Layout(recompute=1, frozen_codec="int8"))
     job = job_for(**settings(rank=4, **asked))
     assert job.layout.frozen_codec == job.settings.base_precision == codec

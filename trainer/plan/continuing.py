@@ -15,6 +15,10 @@ from ..models.layout import INDEX
 from ..state.catalog import complete_manifests, named_checkpoint
 from ..state.manifest import Manifest
 from ..state.record import read_record
+from .choice import choose_layout
+from .hardware import Hardware
+from .layouts import first_that_fits, ranked
+from .workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +26,7 @@ GLANCE_SECONDS = 5.0
 
 
 def continuing(settings: Settings) -> tuple[Settings, Manifest | None]:
-    """The checkpoint to resume, whose LoRA layers and kind of optimizer state hold whatever today's default is."""
+    """The checkpoint to resume, whose LoRA layers hold whatever today's default is."""
     store, name = open_with_retries(settings.output_dir, settings.upload_timeout), settings.resume_from_checkpoint
     resumed = next(complete_manifests(store), None)
     if name != "latest" and not (resumed and resumed.settings.get("resume_from_checkpoint") == name):
@@ -36,7 +40,6 @@ def continuing(settings: Settings) -> tuple[Settings, Manifest | None]:
                 "the loss may shift.",
                 resumed.step,
             )
-        settings = settings.with_defaults(use_8bit_adam=stored.get("use_8bit_adam", False))
     else:  # people delete the checkpoints of a finished run
         record = read_record(store)
         stored = record.settings if record and record.state == "finished" else {}
@@ -58,10 +61,20 @@ def continuing_if_in_reach(settings: Settings) -> tuple[Settings, Manifest | Non
         return settings, None
 
 
-def with_codec_of(resumed: Manifest | None, layout: Layout, settings: Settings) -> Layout:
-    """A run in fp8 stays so where the planner would take int8, which is as large. Any other change is announced."""
+def continued_layout(
+    resumed: Manifest | None, work: Workload, settings: Settings, hardware: Hardware
+) -> tuple[Layout, Settings]:
+    """With AdamW's moments in the form that they have, unless only the other one allows the job."""
     if resumed is None:
-        return layout
+        return choose_layout(work, settings, hardware), settings
+    same = settings.with_defaults(use_8bit_adam=resumed.settings.get("use_8bit_adam", False))
+    if first_that_fits(ranked(work, same, hardware), work, same, hardware):
+        settings = same
+    return with_codec_of(resumed, choose_layout(work, settings, hardware), settings), settings
+
+
+def with_codec_of(resumed: Manifest, layout: Layout, settings: Settings) -> Layout:
+    """A run in fp8 stays so where the planner would take int8, which is as large. Any other change is announced."""
     if resumed.settings.get("fp8_base") and layout.frozen_codec and settings.base_precision == "auto":
         return layout.model_copy(update={"frozen_codec": "fp8"})
     now = layout.frozen_codec or "auto"

@@ -25,8 +25,7 @@ from ..models.staging import model_inputs
 from ..state.output import output_folder
 from ..state.ownership import written_names
 from .checks import check_settings
-from .choice import choose_layout
-from .continuing import continuing, continuing_if_in_reach, last_step, with_codec_of
+from .continuing import continued_layout, continuing, continuing_if_in_reach, last_step
 from .distilled import check_assistant
 from .hardware import Hardware
 from .layouts import as_settings
@@ -77,7 +76,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
         warn_of_long_prompts(texts, model.folder(tokenizer), settings.max_sequence_length)
 
     work = Workload.of(model, settings, subjects, sizes, assistant_size)
-    layout = with_codec_of(resumed, choose_layout(work, settings, hardware), settings)
+    layout, settings = continued_layout(resumed, work, settings, hardware)
     _announce_trades(layout, settings)
     _announce_offloading(layout, work, settings, hardware)
     job = Job(

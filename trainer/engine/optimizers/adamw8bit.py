@@ -5,7 +5,7 @@ of the block's largest value, which spends the precision on small values. Codes 
 by a thousandth in a step, and would otherwise never move at all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,21 +77,36 @@ def _update(
 ) -> None:
     torch._check(weights.shape[1] == ALIGNMENT)  # a compiler that knows this keeps a block in registers
     gradient = update.gradient(raw)
-    first = moments.exp_avg_code / 127
-    first = (first * first.abs() * moments.exp_avg_scale).lerp(gradient, update.mixing(1 - betas[0]))
-    second = (moments.exp_avg_sq_code / 255).square().square() * moments.exp_avg_sq_scale
+    first = decoded("exp_avg", moments.exp_avg_code, moments.exp_avg_scale)
+    first = first.lerp(gradient, update.mixing(1 - betas[0]))
+    second = decoded("exp_avg_sq", moments.exp_avg_sq_code, moments.exp_avg_sq_scale)
     second = second.lerp(gradient.square(), update.mixing(1 - betas[1]))
 
     direction = first / (1 - betas[0] ** update.count) / ((second / (1 - betas[1] ** update.count)).sqrt() + epsilon)
     store(weights, weights.float() * update.retained - update.rate * direction)
 
-    moments.exp_avg_scale.copy_(first.abs().amax(1, keepdim=True))
-    moments.exp_avg_sq_scale.copy_(second.amax(1, keepdim=True))
-    first = first.sign() * (first.abs() / (moments.exp_avg_scale + TINY)).sqrt()
-    second = (second / (moments.exp_avg_sq_scale + TINY)).sqrt().sqrt()
-    moments.exp_avg_code.copy_(_round(first * 127).clamp(-127, 127))
+    for moment, values in {"exp_avg": first, "exp_avg_sq": second}.items():
+        codes, scales = encoded(moment, values, _round)
+        getattr(moments, f"{moment}_code").copy_(codes)
+        getattr(moments, f"{moment}_scale").copy_(scales)
+
+
+def decoded(moment: str, codes: Tensor, scales: Tensor) -> Tensor:
+    if moment == "exp_avg":
+        roots = codes / 127
+        return roots * roots.abs() * scales
+    return (codes / 255).square().square() * scales
+
+
+def encoded(moment: str, blocks: Tensor, rounded: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Codes, still as floats, and scales."""
+    if moment == "exp_avg":
+        scales = blocks.abs().amax(1, keepdim=True)
+        return rounded(blocks.sign() * (blocks.abs() / (scales + TINY)).sqrt() * 127).clamp(-127, 127), scales
+    scales = blocks.amax(1, keepdim=True)
+    roots = (blocks / (scales + TINY)).sqrt().sqrt()
     # Never down to zero, from where the first moment's rounding error would become a huge step.
-    moments.exp_avg_sq_code.copy_(torch.where(second > 0, _round(second * 255).clamp(1, 255), 0))
+    return torch.where(roots > 0, rounded(roots * 255).clamp(1, 255), 0), scales
 
 
 def _round(values: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from ...state.output import Output
 from . import layout
 from .choice import candidates, notices, require_fit
 from .commit import Committer
+from .moments import fill_converted
 from .reader import Checkpoint
 from .writer import LEAST_MEMORY, ShardWriter
 
@@ -216,7 +217,9 @@ class Checkpoints:
         if EMA not in manifest.tensors:
             shards = [replace(shard, slot=WEIGHT) if shard.slot == EMA else shard for shard in shards]
         store = open_with_retries(url, self.job.settings.upload_timeout, reached=True)
-        Checkpoint(store, "", manifest).fill(shards)
+        checkpoint = Checkpoint(store, "", manifest)
+        checkpoint.fill(shard for shard in shards if shard.slot in manifest.tensors)
+        fill_converted(checkpoint, [shard for shard in shards if shard.slot not in manifest.tensors])
 
     def _commit(self, pending: Pending, draft: Manifest, writer: ShardWriter | None, stall: float) -> None:
         try:

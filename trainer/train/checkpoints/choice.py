@@ -13,6 +13,7 @@ from ...state.identity import photos_digest, recipe_changes, require_same_run
 from ...state.inputs import input_changes
 from ...state.manifest import Manifest
 from .layout import Tensors
+from .moments import conversion
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def require_fit(manifest: Manifest, job: Job, tensors: Tensors, url: str) -> Non
         raise BadInput(f"{url} belongs to another job: {name} was {was} and is now {now}. Choose another --output_dir.")
     settings = job.settings.model_dump(mode="json")
     was, now = manifest.settings.get("optimizer", "adamw"), settings.get("optimizer", "adamw")
-    if differing or was != now:
+    if was != now or (differing and not conversion(manifest.tensors, tensors)):
         held, needed = (", ".join(sorted({slot for slot, _ in each} - {WEIGHT})) for each in (theirs, ours))
         raise BadInput(
             f"{url} holds the state of another optimizer: --optimizer was {was} ({held}) and is now {now} ({needed}). "
@@ -89,6 +90,8 @@ def notices(manifest: Manifest, job: Job, tensors: Tensors) -> Iterator[str]:
             f"{job.global_batch_size} on {job.world_size}. The run goes on from sample {manifest.samples}, for the "
             f"{unit} that are left. To hold the batch, pass --global_batch_size {manifest.global_batch_size}."
         )
+    if forms := conversion(manifest.tensors, tensors):
+        yield "AdamW's moments were in {}, and are converted to {}.".format(*forms)
     if EMA in tensors and EMA not in manifest.tensors:
         yield "The checkpoint has no moving average, so that starts from its weights."
     if EMA not in tensors and EMA in manifest.tensors:
