@@ -71,6 +71,7 @@ def fused_processors(changes):
     ("changes", "library"),
     [
         ({}, "trainer"),
+        ({"mid_block_type": "UNetMidBlock2D"}, "trainer"),
         ({"mid_block_type": "UNetMidBlock2DSimpleCrossAttn"}, "diffusers"),
         ({"resnet_time_scale_shift": "scale_shift"}, "diffusers"),
     ],

@@ -41,7 +41,7 @@ def plan(full_size, photos, tmp_path):
         if SPECS[architectures.FAMILY[kind]].needs_references:
             changes["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before", dirs_exist_ok=True))]
         settings = Settings(
-            pretrained_model_name_or_path=full_size(kind),
+            pretrained_model_name_or_path=changes.pop("pretrained_model_name_or_path", None) or full_size(kind),
             instance_data_dir=str(instance_data_dir),
             instance_prompt="a photo of sks toy",
             output_dir=str(tmp_path / "output"),

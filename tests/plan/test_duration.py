@@ -10,7 +10,7 @@ from benchmarks.cases import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
 from trainer import cli
 from trainer.job import Layout
-from trainer.plan.duration import step_seconds
+from trainer.plan.step_time import step_seconds
 from trainer.plan.workload import Workload
 
 FITTED = (

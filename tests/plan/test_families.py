@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import architectures
 from benchmarks.families import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
 from trainer.families.fused import geglu, group_norm, rotary
 from trainer.families.model import family_for
+from trainer.families.spec import ATTENTION, JOINT_ATTENTION
 from trainer.job import Layout
 from trainer.plan import summary
 from trainer.plan.memory import saved_values
@@ -69,27 +71,70 @@ def without_values(shape):
     return torch.empty(shape, device="meta", dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("options", [{"rank": 16}, {"rank": 16, "compile": "off"}, {}], ids=["fused", "stock", "full"])
-@pytest.mark.parametrize("model", LONGEST_PROMPT)
-def test_the_values_that_eager_blocks_save_are_counted(plan, monkeypatch, model, options):  # noqa: F811
+@pytest.fixture
+def planned_and_kept(plan, monkeypatch):  # noqa: F811
     def attention(query, key, value, attn_mask=None, **_):
         return OneKernel.apply(query, key, value, attn_mask)
 
+    def dropout(values, share, *_):
+        """As a GPU runs it, with a mask of bytes."""
+        return torch.native_dropout(values, share, True)[0] if share else values
+
+    def count(model, **options):
+        job = plan(model, 1000, resolution=1024, max_train_steps=1, **options)
+        family = family_for(job.model, job.settings)
+        denoiser = TrainingModel(job, family).denoiser.to("meta", torch.bfloat16)
+        if "compile" not in options:
+            family.fuse(denoiser)
+        side, channels = 1024 // job.model.vae_scale, family.spec.latent_channels(job.model.config("vae"))
+        noisy, time = without_values((1, channels, side, side)), without_values(1).float()
+        text = {name: without_values(shape) for name, shape in LONGEST_PROMPT[model].items()}
+        with LiveBytes() as counter:
+            prediction = family.predict(denoiser, noisy, time, text, without_values((1, 6)))
+        kept = sum(counter.live.values()) / prediction.element_size()
+        return saved_values(Workload.of_job(job), job.settings, job.layout), kept
+
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(F, "dropout", dropout)
     for kernels in (geglu, group_norm, rotary):
         monkeypatch.setattr(kernels, "_launch", lambda *_: None)
-    job = plan(model, 1000, resolution=1024, max_train_steps=1, **options)
-    family = family_for(job.model, job.settings)
-    denoiser = TrainingModel(job, family).denoiser.to("meta", torch.bfloat16)
-    if "compile" not in options:
-        family.fuse(denoiser)
-    side, channels = 1024 // job.model.vae_scale, family.spec.latent_channels(job.model.config("vae"))
-    noisy, time = without_values((1, channels, side, side)), without_values(1).float()
-    text = {name: without_values(shape) for name, shape in LONGEST_PROMPT[model].items()}
-    with LiveBytes() as counter:
-        prediction = family.predict(denoiser, noisy, time, text, without_values((1, 6)))
-    kept = sum(counter.live.values()) / prediction.element_size()
-    assert saved_values(Workload.of_job(job), job.settings, job.layout) == pytest.approx(kept, rel=0.03)
+    return count
+
+
+@pytest.mark.parametrize("options", [{"rank": 16}, {"rank": 16, "compile": "off"}, {}], ids=["fused", "stock", "full"])
+@pytest.mark.parametrize("model", LONGEST_PROMPT)
+def test_the_values_that_eager_blocks_save_are_counted(planned_and_kept, model, options):
+    planned, kept = planned_and_kept(model, **options)
+    assert planned == pytest.approx(kept, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("sdxl", {"lora_layers": f"{ATTENTION},proj_in,proj_out,ff.net.0.proj,ff.net.2,conv1,conv2,time_emb_proj"}),
+        ("sdxl", {"lora_dropout": 0.1}),
+        ("flux", {"lora_layers": f"{ATTENTION},ff.net.0.proj,ff.net.2,proj_mlp,proj_out,norm.linear,norm1.linear"}),
+        ("flux", {"lora_dropout": 0.1}),
+        ("qwen-image", {"lora_layers": f"{JOINT_ATTENTION},net.0.proj,net.2,img_mod.1,txt_mod.1"}),
+        ("flux2-klein", {"lora_layers": "to_qkv_mlp_proj,linear_in,linear_out,timestep_embedder.linear_2"}),
+        ("z-image", {"lora_layers": f"{ATTENTION},w1,w2,w3", "lora_dropout": 0.1}),
+    ],
+    ids=str,
+)
+def test_more_layers_and_dropout_are_never_counted_too_low(planned_and_kept, model, options):
+    planned, kept = planned_and_kept(model, rank=16, **options)
+    assert kept <= planned <= 1.2 * kept
+
+
+def test_a_unet_that_was_pruned_as_ssd_1b_is_counted(planned_and_kept, tmp_path):
+    pruned = {
+        "mid_block_type": "UNetMidBlock2D",
+        "transformer_layers_per_block": [1, [2, 2], [4, 4]],
+        "reverse_transformer_layers_per_block": [[4, 4, 10], [2, 1, 1], 1],
+    }
+    folder = architectures.write("sdxl", tmp_path / "ssd", "meta", **pruned)
+    planned, kept = planned_and_kept("sdxl", rank=16, pretrained_model_name_or_path=str(folder))
+    assert planned == pytest.approx(kept, rel=0.03)
 
 
 @pytest.mark.parametrize("name", [name for name in MEASURED if name in CASES])

@@ -14,6 +14,9 @@ JOINT_ATTENTION = (
     "attn.to_q,attn.to_k,attn.to_v,attn.to_out.0,attn.add_q_proj,attn.add_k_proj,attn.add_v_proj,attn.to_add_out"
 )
 CLIP_BLOCKS = r"(text_model\.)?encoder\.layers\.\d+"
+OF_THE_TIME = r"\.norm\w*\.linear$|_mod\.|modulation|\.time_|\.t_embedder|_embedder\.linear_"
+OF_THE_TEXT = r"context\b|\.(to_)?add_|\.txt_|\.attn2\.to_[kv]$"
+"""In the names of layers that the picture's tokens do not pass."""
 SAVED_BY_BLOCK = 16.5
 """Values that an ordinary block saves for the backward pass, for each value of its input."""
 
@@ -80,6 +83,8 @@ class Spec:
     """Whether steps can be CUDA graphs: all prompts' conditioning has one shape, and nothing comes from the host."""
     pads_prompts = True
     """Whether all reach the blocks with one length. Each other length is compiled apart."""
+    weighs_scores = False
+    """Whether attention always has a mask of floats, which slows it."""
     saved = Saved()
     is_fused = False
     """Whether `Family.fuse` leaves so little for the compiler to gain that only a long run repays it."""
@@ -177,10 +182,16 @@ class Spec:
         inputs = (pixels / model.token_side**2 + text_tokens) * self.width_and_depth(model.config(self.denoiser))
         return SAVED_BY_BLOCK * inputs, inputs
 
-    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
+    def tokens_into(self, model: Configs, layer: str, pixels: int, text_tokens: int) -> float:
+        """How many pass through a layer of the denoiser, at most."""
+        if re.search(OF_THE_TIME, layer):
+            return 1
+        return text_tokens + (0 if re.search(OF_THE_TEXT, layer) else pixels / model.token_side**2)
+
+    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> tuple[float, float]:
         """The arithmetic of a forward pass, for each of `activations`' values: a block's layers, and its attention."""
         width, tokens = self.width_and_depth(model.config(self.denoiser)) / blocks, pixels / model.token_side**2
-        return (24 * width + 4 * (tokens + text_tokens)) / SAVED_BY_BLOCK
+        return 24 * width / SAVED_BY_BLOCK, 4 * (tokens + text_tokens) / SAVED_BY_BLOCK
 
     def width_and_depth(self, config: Config) -> float:
         """The values for each token that enter all blocks together."""

@@ -5,15 +5,16 @@ from typing import Any
 
 from ..base.errors import BadInput
 from .naming import Config, Place, rename
-from .spec import Configs, Shapes, Spec
+from .spec import OF_THE_TEXT, Configs, Shapes, Spec
 
 # Values that a block saves for the backward pass, for each value of its input. Fitted to benchmarks/results.json.
 SAVED_BY_RESNET = 7.5
 SAVED_BY_ATTENTION = 28.0
 SAVED_WHEN_FROZEN = 0.85
 """Its share of those: a frozen layer has no use for its input."""
-OPERATIONS_PER_VALUE = 1950
-"""In a forward pass, as counted for SD 1.5 and SDXL at their own sizes."""
+CLIP_TOKENS = 77
+OPERATIONS_PER_VALUE = 1700, 250
+"""Of the layers and of attention in a forward pass, as counted for SD 1.5 and SDXL at their own sizes."""
 
 ENDS = {
     "time_embedding.linear_1": "time_embed.0",
@@ -52,19 +53,23 @@ class UNetSpec(Spec):
 
     def activations(self, model: Configs, pixels: int, text_tokens: int, *, frozen: bool) -> tuple[float, float]:
         config = model.config("unet")
-        channels = config["block_out_channels"]
         activations = inputs = 0.0
-        for level, kind in enumerate(config["down_block_types"]):
-            size = pixels / (model.vae_scale * 2**level) ** 2 * channels[level]
-            is_lowest = level == len(channels) - 1
-            layers = 2 * _at(config.get("layers_per_block", 2), level) + 1  # down and up
-            resnets, attentions = layers + 2 * is_lowest, layers * ("Attn" in kind) + is_lowest
-            depth = _at(config.get("transformer_layers_per_block", 1), level)
-            activations += size * (resnets * SAVED_BY_RESNET + attentions * depth * SAVED_BY_ATTENTION)
-            inputs += size * (2 * resnets + attentions * depth)
+        for level, channels in enumerate(config["block_out_channels"]):
+            size = pixels / (model.vae_scale * 2**level) ** 2 * channels
+            resnets, blocks = _on_level(config, level)
+            activations += size * (resnets * SAVED_BY_RESNET + blocks * SAVED_BY_ATTENTION)
+            inputs += size * (2 * resnets + blocks)
         return activations * (SAVED_WHEN_FROZEN if frozen else 1), inputs
 
-    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
+    def tokens_into(self, model: Configs, layer: str, pixels: int, text_tokens: int) -> float:
+        lowest, level = len(model.config("unet")["block_out_channels"]) - 1, 0
+        if place := re.search(r"(down|mid|up)_block(?:s\.(\d+))?", layer):
+            number = int(place[2] or 0)
+            level = number if place[1] == "down" else lowest - number - ("upsamplers" in layer)
+        is_text = re.search(OF_THE_TEXT, layer)
+        return super().tokens_into(model, layer, pixels // 4**level, CLIP_TOKENS if is_text else 0)
+
+    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> tuple[float, float]:
         return OPERATIONS_PER_VALUE
 
     def original_place(self, name: str, config: Config) -> Place:
@@ -95,5 +100,20 @@ def context_width(denoiser: Shapes) -> int:
     return denoiser.get("middle_block.1.transformer_blocks.0.attn2.to_k.weight", (0,))[-1]
 
 
-def _at(setting: Any, level: int) -> int:
-    return setting[level] if isinstance(setting, list) else setting
+def _on_level(config: Config, level: int) -> tuple[int, int]:
+    """Its resnets and transformer blocks: on the way down, in the middle and on the way up."""
+    lowest, layers = len(config["block_out_channels"]) - 1, _at(config.get("layers_per_block", 2), level)
+    down = _at(config.get("transformer_layers_per_block", 1), level)
+    up = _at(reverse, lowest - level) if (reverse := config.get("reverse_transformer_layers_per_block")) else down
+    resnets, blocks = 2 * layers + 1, 0
+    if "Attn" in config["down_block_types"][level]:
+        blocks += sum(_at(down, layer) for layer in range(layers))
+    if "Attn" in config["up_block_types"][lowest - level]:
+        blocks += sum(_at(up, layer) for layer in range(layers + 1))
+    if level == lowest and (middle := config.get("mid_block_type", "UNetMidBlock2DCrossAttn")):
+        return (resnets + 2, blocks + _at(down, 0)) if "Attn" in middle else (resnets + 1, blocks)
+    return resnets, blocks
+
+
+def _at(setting: Any, index: int) -> Any:
+    return setting[index] if isinstance(setting, list) else setting

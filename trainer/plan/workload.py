@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..base.errors import BadInput
 from ..config import Settings
 from ..data import Dataset, Subject, prompts
 from ..families.spec import Saved
 from ..job import Job
 from ..models import Model
+from .adapters import adapter_size, saved_beyond_the_usual
 from .streaming import streamed_blocks
 
 UNUSED_IN_ENCODERS = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|lm_head)\.")
@@ -57,6 +57,8 @@ class Workload:
     activations: float
     """In ordinary blocks."""
     saved: Saved
+    saved_by_adapters: float
+    """On top of that."""
     block_inputs: float
     """What remains of the activations when every block is recomputed."""
     shapes: int
@@ -100,10 +102,11 @@ class Workload:
         shapes = {name: {key: info.shape for key, info in model.tensors(name).items()} for name in model.spec.networks}
         sizes = {name: sum(map(math.prod, tensors.values())) for name, tensors in shapes.items()}
         base = sum(sizes[name] for name in in_step)
-        trained, frozen = base, 0
+        trained, frozen, by_adapters = base, 0, 0.0
         if settings.method == "lora":
-            trained = sum(_adapters(shapes[name], settings, name == model.denoiser) for name in in_step)
+            trained = sum(adapter_size(shapes[name], settings, name == model.denoiser) for name in in_step)
             frozen = base
+            by_adapters = saved_beyond_the_usual(model, shapes[model.denoiser], settings, pixels, text)
 
         blocks: Counter[str] = Counter()
         for key, shape in shapes[model.denoiser].items():
@@ -129,6 +132,7 @@ class Workload:
             tokens=images * (pixels / model.token_side**2 + text),
             activations=images * activations,
             saved=model.spec.saved,
+            saved_by_adapters=images * by_adapters,
             block_inputs=images * inputs,
             shapes=len(pictures),
             prompt_lengths=1 if model.spec.pads_prompts else _own_prompts(subjects, settings),
@@ -154,19 +158,3 @@ def _layers(shapes: dict[str, tuple[int, ...]], depth: float) -> Counter[str]:
         if not (UNUSED_IN_ENCODERS.search(key) or (layer and int(layer[1]) >= depth)):
             sizes[layer[0] if layer else ""] += math.prod(shape)
     return sizes
-
-
-def _adapters(shapes: dict[str, tuple[int, ...]], settings: Settings, is_denoiser: bool) -> int:
-    """The size of a network's LoRA. Names match as in peft: whole, or by their last parts."""
-    layers = {f".{key.removesuffix('.weight')}": shape for key, shape in shapes.items() if len(shape) in (2, 4)}
-    adapted: dict[str, tuple[int, ...]] = {}
-    for ending in settings.adapted_layers(is_denoiser=is_denoiser):
-        found = {name: shape for name, shape in layers.items() if name.endswith(f".{ending}")}
-        if not found and is_denoiser:
-            known = Counter(".".join(re.split(r"(?:blocks|resnets)\.\d+\.", name)[-1:]) for name in layers)
-            examples = ", ".join(name for name, _ in known.most_common(12))
-            raise BadInput(f"--lora_layers: no layer's name ends in {ending!r}. This model has: {examples}.")
-        adapted |= found
-    if is_denoiser and not adapted:
-        raise BadInput("--lora_layers names no layer. Leave it out for the family's usual ones.")
-    return sum(settings.rank * (shape[0] + math.prod(shape[1:])) for shape in adapted.values())

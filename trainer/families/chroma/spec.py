@@ -11,6 +11,7 @@ class ChromaSpec(TwoStreamSpec):
     sibling_pipelines = ("ChromaImg2ImgPipeline",)
     denoiser_class = "ChromaTransformer2DModel"
     has_fixed_shapes = False  # diffusers makes its embedding of guidance on the host, in every call
+    weighs_scores = True
     saved = Saved(compiled=15.0, fused=15.6, stock=17.6, more_if_trained=6.1)
     defaults = {**FluxSpec.defaults, "num_inference_steps": 35, "validation_guidance_scale": 5.0}
 

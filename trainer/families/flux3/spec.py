@@ -58,7 +58,7 @@ class Flux3KleinSpec(Spec):
     def pipeline_of(self, model: Configs) -> str:
         return self.sibling_pipelines[0] if self.is_distilled(model) else self.pipeline_class
 
-    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> float:
+    def operations_per_value(self, model: Configs, pixels: int, text_tokens: int, blocks: int) -> tuple[float, float]:
         """A token passes only one of the three stacks of early blocks."""
         passed = blocks - 2 * model.config("transformer")["num_layers"]
         return super().operations_per_value(model, pixels, text_tokens, passed)

@@ -23,7 +23,10 @@ USUAL = {
     "resnet_time_scale_shift": "default",
     "use_linear_projection": True,
 }
-USUAL_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UNetMidBlock2DCrossAttn", "CrossAttnUpBlock2D", "UpBlock2D"}
+USUAL_BLOCKS = {
+    *("DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"),
+    *("UNetMidBlock2D", "UNetMidBlock2DCrossAttn"),
+}
 """A UNet that is built in another way keeps diffusers' layers."""
 
 
