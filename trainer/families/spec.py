@@ -30,6 +30,8 @@ class Saved(NamedTuple):
     stock: float = SAVED_BY_BLOCK
     more_if_trained: float = 0
     """Unless they are compiled."""
+    more_in_fp8: float = 0
+    """Where one layer makes attention's inputs and the feed-forward's, its whole output is kept. Fitted."""
 
 
 class Configs(Protocol):

@@ -186,7 +186,8 @@ def saved_values(work: Workload, settings: Settings, layout: Layout) -> float:
     """What the passes keep if nothing is recomputed."""
     saved = work.saved
     eager = (saved.stock if settings.compile == "off" else saved.fused) + saved.more_if_trained * (not work.frozen)
-    return work.activations * (saved.compiled if layout.compile else eager) / SAVED_BY_BLOCK + work.saved_by_adapters
+    each = (saved.compiled if layout.compile else eager) + saved.more_in_fp8 * layout.fp8_matmul
+    return work.activations * each / SAVED_BY_BLOCK + work.saved_by_adapters
 
 
 def _in_vae(work: Workload, settings: Settings) -> float:

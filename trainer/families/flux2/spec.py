@@ -10,7 +10,7 @@ class Flux2KleinSpec(TwoStreamSpec):
     denoiser_class = "Flux2Transformer2DModel"
     vae_class = "AutoencoderKLFlux2"
     reference_frames = tuple(range(10, 101, 10))
-    saved = Saved(compiled=16.2, fused=20.7, stock=24.1, more_if_trained=4.9)
+    saved = Saved(compiled=16.2, fused=20.7, stock=24.1, more_if_trained=4.9, more_in_fp8=4.0)
     defaults = {
         "max_train_steps": 500,
         "adam_weight_decay": 1e-4,
