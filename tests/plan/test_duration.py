@@ -5,27 +5,48 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import batch, jobs
+from benchmarks import batch, families, jobs, predictions
 from benchmarks.cases import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
+from tests.plan.test_families import plan_of_family  # noqa: F401
 from trainer import cli
 from trainer.job import Layout
 from trainer.plan.step_time import step_seconds
 from trainer.plan.workload import Workload
 
-FITTED = (
-    *("flux-lora", "flux-lora-fp8", "flux-lora-24gb", "flux-full-zero3", "flux-full-zero3-of-4", "flux-full-1gpu"),
-    *("flux-full-1gpu-adafactor", "sd15-full", "sd15-zero3-text-encoder", "sdxl-lora", "sd35-lora"),
-)
+PREDICTIONS = json.loads(Path(predictions.__file__).with_suffix(".json").read_text())
 
 
-@pytest.mark.parametrize("name", FITTED)
-def test_a_step_is_predicted_within_15_percent(plan, tmp_path, name):  # noqa: F811
-    case, result = CASES[name], MEASURED[name]
-    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
-    job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
+def has_a_prediction(result):
+    """There is none where DeepSpeed offloads."""
+    layout = Layout(**result["layout"])
+    return not (layout.zero_stage and (layout.offload_optimizer or layout.offload_parameters))
+
+
+def assert_within_15_percent(job, result):
     job = job.model_copy(update={"layout": Layout(**result["layout"])})
     assert step_seconds(job, Workload.of_job(job)) == pytest.approx(result["seconds_per_step"], rel=0.15)
+
+
+@pytest.mark.parametrize("name", [name for name in MEASURED if name in CASES and has_a_prediction(MEASURED[name])])
+def test_a_step_is_predicted_within_15_percent(plan, tmp_path, name):  # noqa: F811
+    case = CASES[name]
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
+    job = plan(case.model, slots=(case.ranks,), **{"gpu_memory": 139} | case.settings | (prior if case.prior else {}))
+    assert_within_15_percent(job, MEASURED[name])
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("name", [name for name in MEASURED if name in families.CASES])
+def test_a_familys_step_is_predicted_within_15_percent(plan_of_family, name):  # noqa: F811
+    assert_within_15_percent(plan_of_family(name), MEASURED[name])
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("name", [name for name, each in PREDICTIONS.items() if has_a_prediction(each)])
+def test_a_step_on_a_small_card_is_predicted_within_15_percent(plan, name):  # noqa: F811
+    recorded = PREDICTIONS[name]
+    assert_within_15_percent(plan(recorded["model"], **recorded["settings"]), recorded["measured"])
 
 
 @pytest.mark.parametrize("name", ["flux-job", "flux-job-cold"])

@@ -137,15 +137,23 @@ def test_a_unet_that_was_pruned_as_ssd_1b_is_counted(planned_and_kept, tmp_path)
     assert planned == pytest.approx(kept, rel=0.03)
 
 
+@pytest.fixture
+def plan_of_family(plan, photos, tmp_path):  # noqa: F811
+    def as_measured(name):
+        case = CASES[name]
+        options = {"rank": 16} if case.ranks == 1 else {"zero_stage": 3}
+        if case.edits:
+            options["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before"))]
+        job = plan(case.model, H100, slots=(case.ranks,), resolution=1024, **options)
+        return job.model_copy(update={"layout": Layout(**MEASURED[name]["layout"])})
+
+    return as_measured
+
+
 @pytest.mark.parametrize("name", [name for name in MEASURED if name in CASES])
-def test_a_familys_memory_is_a_little_above_what_was_measured(plan, photos, tmp_path, name):  # noqa: F811
-    case, result = CASES[name], MEASURED[name]
-    options = {"rank": 16} if case.ranks == 1 else {"zero_stage": 3}
-    if case.edits:
-        options["reference_data_dir"] = [str(shutil.copytree(photos, tmp_path / "before"))]
-    job = plan(case.model, H100, slots=(case.ranks,), resolution=1024, **options)
-    job = job.model_copy(update={"layout": Layout(**result["layout"])})
-    assert result["peak_gpu_gib"] <= summary.memory(job)["gpu_peak_gib"] <= 1.1 * result["peak_gpu_gib"]
+def test_a_familys_memory_is_a_little_above_what_was_measured(plan_of_family, name):
+    peak = MEASURED[name]["peak_gpu_gib"]
+    assert peak <= summary.memory(plan_of_family(name))["gpu_peak_gib"] <= 1.1 * peak
 
 
 def test_captions_that_keep_their_lengths_are_not_compiled_one_by_one(plan, photos, tmp_path):  # noqa: F811

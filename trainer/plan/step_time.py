@@ -23,14 +23,17 @@ FORWARD_SHARE = 0.38
 LAST_PRODUCTS = 0.4
 """The share of a forward pass's products that a compiled, frozen block does not recompute."""
 DECODING_SECONDS_PER_WEIGHT = {"compiled": 1.3e-12, "eager": 5e-12}
-HOST_SECONDS_PER_BLOCK = {"compiled": 0.005, "eager": 0.007}
+HOST_SECONDS_PER_BLOCK = {"compiled": 0.003, "eager": 0.0065}
 """What Python takes for both passes. Recomputing adds the forward one's share."""
-BUS_RATE = 45e9
-"""Bytes a second, in one direction."""
+BUS_RATE, BUS_RATE_BOTH_WAYS = 50e9, 62e9
+"""Bytes a second."""
+SECONDS_PER_UNET_BLOCK = 2.2e-4
+"""For both passes, whatever the batch: its many kernels are too small to fill the GPU."""
 UPDATE_SECONDS_PER_WEIGHT = {"fp32": 18e-12, "lean": 7.5e-12, "adafactor": 28e-12}
 HOST_SECONDS_PER_PIECE = 2e-4
 """Of 8-bit AdamW's update."""
-ZERO_OVERHEAD = 1.12
+ZERO_SECONDS_PER_WEIGHT, ZERO_ON_HOST = 9e-12, 1.12
+"""DeepSpeed's copies of weights and gradients within a GPU, and the factor by which its hooks slow Python."""
 LETTERS_PER_TOKEN = 4
 
 
@@ -61,7 +64,7 @@ class _Sample:
 
 def forward_seconds(job: Job, work: Workload) -> float:
     """Of one picture, with no gradient."""
-    computing = _Sample.of(job, work, job.settings.resolution).forward + _decoding(job, work)
+    computing = _Sample.of(job, work, job.settings.resolution).forward + _for_any_batch(job, work)
     return max(computing, FORWARD_SHARE * _in_python(job, work), _fetching(job, work))
 
 
@@ -71,24 +74,22 @@ def step_seconds(job: Job, work: Workload) -> float:
     count = settings.train_batch_size * (1 + settings.with_prior_preservation)
     products, others = (1.1, 1.0) if work.frozen else (2.0, 1.5)  # a trained layer has a second backward product
     products -= layout.recompute * LAST_PRODUCTS * (layout.compile and bool(work.frozen))
-    forward = count * mean(one.forward for one in samples) + _decoding(job, work)
+    forward = count * mean(one.forward for one in samples) + _for_any_batch(job, work)
     backward = layout.recompute * forward + count * mean(
         products * one.products + 2.5 * one.attention + (others - FORWARD_SHARE) * one.others for one in samples
     )
+    backward += (1 - FORWARD_SHARE) * SECONDS_PER_UNET_BLOCK * work.blocks * work.is_unet
     update, fetching = _update(job, work), _fetching(job, work)
     if layout.streams and not work.frozen:  # each block is updated in the backward pass, and goes back with its state
-        backward, update = (
-            max(backward + update, (over_pcie(work, settings, layout, 1) / BUS_RATE - fetching) * BOTH),
-            0,
-        )
+        both_ways = over_pcie(work, settings, layout, 1) - sum(streamed_bytes(work, layout))
+        backward, update = max(backward + update, both_ways / BUS_RATE_BOTH_WAYS), 0
     in_python = _in_python(job, work)
+    if layout.zero_stage:
+        backward += work.trained * ZERO_SECONDS_PER_WEIGHT
+        in_python, update = in_python * ZERO_ON_HOST, update / job.world_size
     passes = max(forward, fetching, FORWARD_SHARE * in_python)
     passes += max(backward, fetching, (1 - FORWARD_SHARE * (1 - layout.recompute)) * in_python)
-    passes *= settings.gradient_accumulation_steps
-    return ZERO_OVERHEAD * (passes + update / job.world_size) if layout.zero_stage else passes + update
-
-
-BOTH = 0.7
+    return passes * settings.gradient_accumulation_steps + update
 
 
 def _update(job: Job, work: Workload) -> float:
@@ -98,9 +99,12 @@ def _update(job: Job, work: Workload) -> float:
     return max(work.trained * UPDATE_SECONDS_PER_WEIGHT[state], in_python)
 
 
-def _decoding(job: Job, work: Workload) -> float:
-    each = DECODING_SECONDS_PER_WEIGHT["compiled" if job.layout.compile else "eager"]
-    return each * work.frozen * bool(job.layout.frozen_codec)
+def _for_any_batch(job: Job, work: Workload) -> float:
+    """In a forward pass."""
+    decoding = work.frozen * DECODING_SECONDS_PER_WEIGHT["compiled" if job.layout.compile else "eager"]
+    return (
+        decoding * bool(job.layout.frozen_codec) + FORWARD_SHARE * SECONDS_PER_UNET_BLOCK * work.blocks * work.is_unet
+    )
 
 
 def _fetching(job: Job, work: Workload) -> float:
@@ -115,7 +119,7 @@ def _in_python(job: Job, work: Workload) -> float:
 def _kernels(job: Job, work: Workload) -> str:
     if job.layout.compile:
         return "compiled"
-    if job.settings.compile == "off" or (work.is_unet and not work.is_fused):
+    if job.settings.compile == "off" or work.saved.fused == work.saved.stock:  # the family has no kernels of its own
         return "stock"
     return "fused" if work.is_fused else "attention fused"
 
