@@ -11,6 +11,7 @@ from tests.plan.test_choice import MEASURED, plan  # noqa: F401
 from tests.plan.test_families import plan_of_family  # noqa: F401
 from trainer import cli
 from trainer.job import Layout
+from trainer.plan.duration import predict
 from trainer.plan.step_time import step_seconds
 from trainer.plan.workload import Workload
 
@@ -61,6 +62,14 @@ def test_the_whole_job_is_predicted_part_by_part(full_size, photos, tmp_path, ca
     assert measured["peak_gpu_gib"] <= planned["memory"]["gpu_peak_gib"] <= 1.1 * measured["peak_gpu_gib"]
     assert sum(predicted.values()) == pytest.approx(measured["seconds"], rel=0.15)
     assert predicted == pytest.approx(measured["parts"], rel=0.15, abs=0.5)  # a job logs whole seconds
+
+
+def test_compiled_blocks_are_compiled_again_for_the_first_picture(plan):  # noqa: F811
+    job = {"rank": 16, "compile": "on", "fp8_matmul": True, "export_prompt": ("sks",)}
+    one, four = (predict(plan("flux", 79, **job, export_num_images=count))["pictures"] for count in (1, 4))
+    each = MEASURED["flux-picture-fp8"]["seconds"]
+    assert (four - one) / 3 == pytest.approx(each, rel=0.15)
+    assert one > 2 * each
 
 
 def test_a_step_at_three_resolutions_is_predicted_within_15_percent(plan):  # noqa: F811

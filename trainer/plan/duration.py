@@ -13,8 +13,9 @@ from .workload import Workload
 LAUNCH_SECONDS = 14.0
 READING_RATE = 7e9
 """Bytes a second, from the page cache. Both depend on the host, and the fastest that we met halved the start."""
-WARM_UP_SECONDS, RECORDING_SECONDS, COMPILING_SECONDS = 2.5, 0.45, 21.0
+WARM_UP_SECONDS, RECORDING_SECONDS, COMPILING_SECONDS = 2.5, 0.45, 11.0
 """Once; and the other two for each shape."""
+COMPILING_TO_DRAW_SECONDS = 8.5
 ENCODING_SECONDS, DECODING_SECONDS = 0.08, 0.25
 """For a megapixel, with reading the photo or writing the picture."""
 
@@ -52,4 +53,8 @@ def predict(job: Job) -> dict[str, float] | None:
         "saving": checkpoint / job.nodes / STORING_RATE,
         "pictures": drawing(len(settings.export_prompt) * settings.export_num_images),
     }
+    if layout.compile and (
+        first := next((part for part in ("class images", "previews", "pictures") if parts[part]), "")
+    ):
+        parts[first] += COMPILING_TO_DRAW_SECONDS
     return {part: round(seconds, 1) for part, seconds in parts.items() if seconds}
