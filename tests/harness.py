@@ -137,5 +137,5 @@ def interpret_triton():
     import triton.language as tl
     from triton.runtime.interpreter import InterpretedFunction
 
-    tl.sum = InterpretedFunction(tl.sum.fn)
+    tl.sum, tl.sigmoid = InterpretedFunction(tl.sum.fn), InterpretedFunction(tl.sigmoid.fn)
     tl.standard._pick_sum_dtype = tl.standard._pick_sum_dtype.fn
