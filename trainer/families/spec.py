@@ -14,7 +14,7 @@ JOINT_ATTENTION = (
     "attn.to_q,attn.to_k,attn.to_v,attn.to_out.0,attn.add_q_proj,attn.add_k_proj,attn.add_v_proj,attn.to_add_out"
 )
 CLIP_BLOCKS = r"(text_model\.)?encoder\.layers\.\d+"
-OF_THE_TIME = r"\.norm\w*\.linear$|_mod\.|modulation|\.time_|\.t_embedder|_embedder\.linear_"
+OF_THE_TIME = r"\.norm\w*\.linear$|_mod\.|modulation|\.time_|\.t_embedder|_embedder\.linear_|\.distilled_guidance"
 OF_THE_TEXT = r"context\b|\.(to_)?add_|\.txt_|\.attn2\.to_[kv]$"
 """In the names of layers that the picture's tokens do not pass."""
 SAVED_BY_BLOCK = 16.5
