@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.harness import job_for, train
+from tests.plan.test_choice import plan  # noqa: F401
 from trainer.config import Settings
 from trainer.job import Layout
 from trainer.plan.continuing import continuing, with_codec_of
+from trainer.plan.hardware import Hardware
+from trainer.plan.memory import GIB
 from trainer.state.manifest import MANIFEST, Manifest
 
 RELEASED = Path(__file__).parents[1] / "storage" / "format-1"
@@ -42,3 +45,22 @@ def test_a_run_in_fp8_stays_so_where_the_planner_would_take_int8(settings, monke
     monkeypatch.setattr("trainer.plan.continuing.choose_layout", lambda *_: Layout(recompute=1, frozen_codec="int8"))
     job = job_for(**settings(rank=4, **asked))
     assert job.layout.frozen_codec == job.settings.base_precision == codec
+
+
+@pytest.mark.parametrize(
+    ("host", "is_converted"),
+    [
+        ({"installed_memory": 512}, False),
+        ({"installed_memory": 128}, True),
+        ({"host_memory": 128}, True),
+        ({"installed_memory": 1}, False),  # neither form would help
+    ],
+    ids=str,
+)
+def test_moments_stay_in_fp32_unless_only_8_bits_fit(plan, tmp_path, monkeypatch, host, is_converted):  # noqa: F811
+    """All of Flux in fp32 AdamW leaves one card for over 200 GiB of host memory."""
+    shutil.copytree(RELEASED, tmp_path / "output")
+    card = Hardware(1, gpu_memory=79 * GIB, **{name: size * GIB for name, size in host.items()})
+    monkeypatch.setattr(Hardware, "find", lambda *_, **__: card)
+    layout = plan("flux", 79).layout
+    assert (layout.eight_bit_adam, layout.offload_optimizer) == (is_converted, not is_converted)

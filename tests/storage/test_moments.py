@@ -1,5 +1,8 @@
 """A run goes on from AdamW's moments in 8 bits with those in fp32, and the reverse."""
 
+import logging
+from functools import partial
+
 import pytest
 import torch
 
@@ -52,6 +55,16 @@ def test_moments_in_fp32_are_rounded_to_8_bits(settings, ranks, layout):
     for moment, expected in zip(MOMENTS, before, strict=True):
         for name, values in by_the_manual(output, moment).items():
             assert (values - expected[name]).abs().max() <= 0.009 * expected[name].abs().max() + 1e-12, name
+
+
+def log_to(file):
+    logging.getLogger("trainer").addHandler(logging.FileHandler(file))
+
+
+def test_a_change_of_form_is_announced(settings, tmp_path):
+    train(**settings(max_train_steps=1))
+    train(**settings(use_8bit_adam=True, max_train_steps=2), before=partial(log_to, tmp_path / "log"))
+    assert "AdamW's moments were in fp32, and are converted to 8 bits." in (tmp_path / "log").read_text()
 
 
 def test_moments_keep_their_form_where_a_layout_allows_it(settings):

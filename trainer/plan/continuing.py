@@ -3,7 +3,9 @@
 import logging
 import math
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
+from itertools import product
 from pathlib import Path
 
 from ..base.errors import BadInput, Failure
@@ -64,12 +66,15 @@ def continuing_if_in_reach(settings: Settings) -> tuple[Settings, Manifest | Non
 def continued_layout(
     resumed: Manifest | None, work: Workload, settings: Settings, hardware: Hardware
 ) -> tuple[Layout, Settings]:
-    """With AdamW's moments in the form that they have, unless only the other one allows the job."""
+    """With AdamW's moments in the form that they have, unless the job fits only with the other."""
     if resumed is None:
         return choose_layout(work, settings, hardware), settings
     same = settings.with_defaults(use_8bit_adam=resumed.settings.get("use_8bit_adam", False))
-    if first_that_fits(ranked(work, same, hardware), work, same, hardware):
-        settings = same
+    as_installed = replace(hardware, host_memory=min(hardware.host_memory, hardware.installed_memory))
+    for machine, form in product((as_installed, hardware), (same, settings)):
+        if first_that_fits(ranked(work, form, machine), work, form, machine):
+            settings = form
+            break
     return with_codec_of(resumed, choose_layout(work, settings, hardware), settings), settings
 
 
