@@ -61,6 +61,12 @@ class _Sample:
     def forward(self) -> float:
         return self.products + self.attention + FORWARD_SHARE * self.others
 
+    def backward(self, is_frozen: bool) -> float:
+        """A trained layer has a second product. Attention has five where it had two."""
+        if is_frozen:
+            return 1.1 * self.products + 2.5 * self.attention + (1 - FORWARD_SHARE) * self.others
+        return 2 * self.products + 2.5 * self.attention + (1.5 - FORWARD_SHARE) * self.others
+
 
 def forward_seconds(job: Job, work: Workload) -> float:
     """Of one picture, with no gradient."""
@@ -72,12 +78,10 @@ def step_seconds(job: Job, work: Workload) -> float:
     settings, layout = job.settings, job.layout
     samples = [_Sample.of(job, work, side) for side in settings.resolutions]
     count = settings.train_batch_size * (1 + settings.with_prior_preservation)
-    products, others = (1.1, 1.0) if work.frozen else (2.0, 1.5)  # a trained layer has a second backward product
-    products -= layout.recompute * LAST_PRODUCTS * (layout.compile and bool(work.frozen))
     forward = count * mean(one.forward for one in samples) + _for_any_batch(job, work)
-    backward = layout.recompute * forward + count * mean(
-        products * one.products + 2.5 * one.attention + (others - FORWARD_SHARE) * one.others for one in samples
-    )
+    backward = layout.recompute * forward + count * mean(one.backward(bool(work.frozen)) for one in samples)
+    if layout.compile and work.frozen:
+        backward -= layout.recompute * LAST_PRODUCTS * count * mean(one.products for one in samples)
     backward += (1 - FORWARD_SHARE) * SECONDS_PER_UNET_BLOCK * work.blocks * work.is_unet
     update, fetching = _update(job, work), _fetching(job, work)
     if layout.streams and not work.frozen:  # each block is updated in the backward pass, and goes back with its state

@@ -32,11 +32,11 @@ def fill_converted(checkpoint: Checkpoint, shards: Collection[Shard]) -> None:
 
 def _fill(checkpoint: Checkpoint, shard: Shard) -> None:
     """A shard begins where a block does, and so does each piece."""
+    convert = _widened if shard.slot in MOMENTS else _narrowed
     at_once = PIECE // ALIGNMENT if shard.slot.endswith("_scale") else PIECE
     for start in range(shard.start, shard.stop, at_once):
-        part = shard.values.detach()[start - shard.start :][:at_once]
-        convert = _widened if shard.slot in MOMENTS else _narrowed
-        part.copy_(convert(checkpoint, shard.name, shard.slot, start, start + len(part)).flatten()[: len(part)])
+        piece = shard.values.detach()[start - shard.start :][:at_once]
+        piece.copy_(convert(checkpoint, shard.name, shard.slot, start, start + len(piece)).flatten()[: len(piece)])
 
 
 def _widened(checkpoint: Checkpoint, name: str, moment: str, start: int, stop: int) -> Tensor:
@@ -49,10 +49,8 @@ def _narrowed(checkpoint: Checkpoint, name: str, slot: str, start: int, stop: in
     """To the nearest code, so that all ranks that hold a block agree on it."""
     moment, _, part = slot.rpartition("_")
     if part == "scale":
-        start, stop = (
-            start * ALIGNMENT,
-            min(stop * ALIGNMENT, math.prod(checkpoint.manifest.tensors[moment][name].shape)),
-        )
+        size = math.prod(checkpoint.manifest.tensors[moment][name].shape)
+        start, stop = start * ALIGNMENT, min(stop * ALIGNMENT, size)
     return encoded(moment, _in_blocks(checkpoint.read(name, start, stop, moment)), torch.round)[PARTS.index(part)]
 
 
