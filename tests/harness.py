@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import multiprocessing
 import os
@@ -130,6 +131,11 @@ def master_weights(output, slot="weight"):
 
 def metrics(output):
     return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
+
+
+def log_to(file):
+    """For `before`, since pytest does not capture what a rank logs."""
+    logging.getLogger("trainer").addHandler(logging.FileHandler(file))
 
 
 def interpret_triton():

@@ -1,7 +1,6 @@
 """Photos, all the way to trained weights."""
 
 import json
-import logging
 import shutil
 from functools import partial
 
@@ -13,7 +12,7 @@ from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from tests.data.pictures import oriented, picture, save
-from tests.harness import master_weights, metrics, train
+from tests.harness import log_to, master_weights, metrics, train
 from trainer import cli
 from trainer.data import warn_of_long_prompts
 
@@ -95,10 +94,6 @@ def test_kohyas_folders_in_a_zip_give_the_losses_of_their_plain_twin(settings, t
     assert [row["loss"] for row in metrics(packed)] == [row["loss"] for row in metrics(plain)]
     assert "instance_prompt: wet, asleep, outdoors" in (plain / "README.md").read_text()
     assert ["data:image/webp" in (output / "report.html").read_text() for output in (plain, packed)] == [True, False]
-
-
-def log_to(file):
-    logging.getLogger("trainer").addHandler(logging.FileHandler(file))
 
 
 def test_class_images_tell_their_origin_which_leaves_the_losses_alone(settings, tmp_path):

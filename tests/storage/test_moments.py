@@ -1,12 +1,11 @@
 """A run goes on from AdamW's moments in 8 bits with those in fp32, and the reverse."""
 
-import logging
 from functools import partial
 
 import pytest
 import torch
 
-from tests.harness import job_for, master_weights, train
+from tests.harness import job_for, log_to, master_weights, train
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 STANDING_STILL = {"adam_beta1": 1 - 2**-23, "adam_beta2": 1 - 2**-23, "max_grad_norm": 1e-9, "max_train_steps": 3}
@@ -55,10 +54,6 @@ def test_moments_in_fp32_are_rounded_to_8_bits(settings, ranks, layout):
     for moment, expected in zip(MOMENTS, before, strict=True):
         for name, values in by_the_manual(output, moment).items():
             assert (values - expected[name]).abs().max() <= 0.009 * expected[name].abs().max() + 1e-12, name
-
-
-def log_to(file):
-    logging.getLogger("trainer").addHandler(logging.FileHandler(file))
 
 
 def test_a_change_of_form_is_announced(settings, tmp_path):
