@@ -56,7 +56,7 @@ def _announce_streaming(
         footprint = Footprint.of(work, settings, exact, hardware.ranks)
         obstacles = {
             "still not fit the GPU": footprint.gpu > (hardware.gpu_memory or math.inf),
-            "not fit the host": footprint.host > min(hardware.host_memory, hardware.installed_memory),
+            "not fit the host": footprint.host > hardware.usable_memory,
         }
         obstacle = next(filter(obstacles.get, obstacles), "wait for those copies")
         log.info("An exact base would keep %s, and %s.", needs(exact), obstacle)

@@ -70,7 +70,7 @@ def continued_layout(
     if resumed is None:
         return choose_layout(work, settings, hardware), settings
     same = settings.with_defaults(use_8bit_adam=resumed.settings.get("use_8bit_adam", False))
-    as_installed = replace(hardware, host_memory=min(hardware.host_memory, hardware.installed_memory))
+    as_installed = replace(hardware, host_memory=hardware.usable_memory)
     for machine, form in product((as_installed, hardware), (same, settings)):
         if first_that_fits(ranked(work, form, machine), work, form, machine):
             settings = form

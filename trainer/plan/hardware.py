@@ -57,6 +57,11 @@ class Hardware:
         )
 
     @property
+    def usable_memory(self) -> float:
+        """Of the host, for each rank: both allowed and installed."""
+        return min(self.host_memory, self.installed_memory)
+
+    @property
     def precision(self) -> str:
         return "no" if not self.is_cuda else "bf16" if self.has_bf16 else "fp16"
 

@@ -63,9 +63,8 @@ class _Sample:
 
     def backward(self, is_frozen: bool) -> float:
         """A trained layer has a second product. Attention has five where it had two."""
-        if is_frozen:
-            return 1.1 * self.products + 2.5 * self.attention + (1 - FORWARD_SHARE) * self.others
-        return 2 * self.products + 2.5 * self.attention + (1.5 - FORWARD_SHARE) * self.others
+        of_products, of_others = (1.1, 1.0) if is_frozen else (2.0, 1.5)
+        return of_products * self.products + 2.5 * self.attention + (of_others - FORWARD_SHARE) * self.others
 
 
 def forward_seconds(job: Job, work: Workload) -> float:
