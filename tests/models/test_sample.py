@@ -1,6 +1,7 @@
 """`sample` on whatever holds weights, against the stock pipeline."""
 
 import json
+import queue
 from io import BytesIO
 from pathlib import Path
 from unittest.mock import Mock
@@ -13,6 +14,7 @@ from PIL import Image
 from tests.harness import train
 from tests.models.stock import add_lora, exported, opened, pipeline, usual_layers
 from tests.storage.buckets import bucket, s3_server
+from trainer.base import console
 from trainer.base.errors import BadInput
 from trainer.base.storage import open_store
 from trainer.cli import main
@@ -151,3 +153,15 @@ def test_the_gpus_cap_is_the_runs_unless_another_is_given(sample, settings, monk
         assert "raise --gpu_memory" in sample(output, "--prompt", "sks", *flags, code=2)
     assert caps == [7, 11]
     assert "not a positive number" in sample(output, "--prompt", "sks", "--gpu_memory", 0, code=2)
+
+
+def test_a_slow_start_is_announced(sample, miniature, monkeypatch):
+    said = queue.SimpleQueue()
+    monkeypatch.setattr(console, "LONGEST_SILENCE", 0.01)
+    monkeypatch.setattr(console.log, "info", lambda template, *values: said.put(template % values))
+
+    def load(*_):
+        raise BadInput(said.get(timeout=30))
+
+    monkeypatch.setattr("trainer.train.stock.StockSampler", load)
+    assert "Loading the model (" in sample(miniature("sd"), "--prompt", "sks", code=2)

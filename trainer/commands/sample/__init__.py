@@ -13,7 +13,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from ... import data
-from ...base.console import progress
+from ...base.console import progress, reassuring
 from ...base.errors import BadInput, Exit
 from ...base.seeds import derive_seed
 from ...base.storage.folder import disk_errors
@@ -148,9 +148,10 @@ def _generate(
         raise BadInput(f"This model needs a --width and --height that are multiples of {model.multiple}{limit}.")
     destination = Destination(arguments.dest)
 
-    from ...train.stock import StockSampler
+    with reassuring("Loading the model"):
+        from ...train.stock import StockSampler
 
-    sampler = StockSampler(model, adapter, settings, width * height)
+        sampler = StockSampler(model, adapter, settings, width * height)
     if arguments.lora_scale is not None:
         sampler.scale_lora(arguments.lora_scale)
     if references:
