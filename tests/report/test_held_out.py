@@ -72,12 +72,13 @@ def stock_loss(job):
         return shown, sum(networks.losses(probe)[0].item() for probe in probes) / len(probes)
 
 
-def test_it_is_the_same_on_any_ranks_with_any_seed_and_with_class_images(settings, held, photos, tmp_path):
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_it_is_the_same_on_any_ranks_with_any_seed_and_with_class_images(settings, held, photos, tmp_path, at_once):
     job = {"validation_data_dir": str(held), "max_train_steps": 1}
     shown, expected = on_ranks(1, stock_loss, job_for(**settings(**job)))[0]
     assert shown == [0, 0, 0, 1, 1, 1, 2, 2, 2]
     job |= {"seed": 7, "zero_stage": 3, "reg_data_dir": str(shutil.copytree(photos, tmp_path / "class"))}
-    output = train(2, before=nine_samples, **settings(class_prompt="a toy", **job))
+    output = train(2, before=nine_samples, **settings(class_prompt="a toy", sample_batch_size=at_once, **job))
     assert losses(output)[0] == pytest.approx(expected, rel=1e-5)
 
 

@@ -129,6 +129,21 @@ def follow_the_card(output, seed):
     return output / "picture.png"
 
 
+def test_class_images_previews_and_their_loss_are_the_same_when_made_several_at_a_time(settings, tmp_path):
+    def made(at_once):
+        job = {"validation_prompt": (PROMPT,), "num_validation_images": 2, "max_train_steps": 1, "rank": 2}
+        job |= {"with_prior_preservation": True, "class_prompt": "a toy", "num_class_images": 4}
+        job |= {"class_data_dir": str(folder := tmp_path / f"class-{at_once}"), "sample_batch_size": at_once}
+        output = train(**settings("sdxl", f"by-{at_once}", **job))
+        first = previews_of(output)[0]
+        files = [*sorted(folder.iterdir()), *(output / name for row in first["pictures"].values() for name in row)]
+        return np.array(list(map(pixels, files))), first["scores"]["fixed_noise_loss"]
+
+    (alone, loss), (together, joint_loss) = made(1), made(3)
+    assert len(np.unique(alone, axis=0)) == 8 and np.abs(alone - together).max() <= 1
+    assert joint_loss == pytest.approx(loss, rel=1e-5)
+
+
 @pytest.mark.parametrize(("kind", "method"), [("flux", "lora"), ("sd", "full")])
 def test_sample_and_the_cards_code_reproduce_the_last_preview(
     settings, miniature, scoring_models, sample, kind, method

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,31 +53,32 @@ class Batches:
             for start in range(world.rank * size, len(samples), world.size * size)
         ]
 
-    def probes(self, count: int) -> list[Tensors]:
-        """This rank's part of `count` samples whose noise is the same at every step. Collective.
+    def first_sample(self) -> Tensors:
+        """Collective."""
+        self._encode(samples := self._dataset.batch(0, 1))
+        return self._collate(samples, "probe", 0)
 
-        Every rank gets as many as the others, as ZeRO-3 demands: the surplus ones weigh nothing.
-        """
-        samples = [self._dataset.batch(index, 1) for index in range(count)]
-        self._encode(sample for (sample,) in samples)
-        world = self._runtime.world
-        probes = []
-        for turn in range(0, count, world.size):
-            index = turn + world.rank
-            probes.append(self._collate(samples[index % count], "probe", index))
-            probes[-1]["weight"] *= index < count
-        return probes
+    def probes(self, count: int) -> Iterator[Tensors]:
+        """This rank's part of `count` photos whose noise is the same at every step. Collective."""
+        examples = [self._dataset.batch(index, 1)[0][0] for index in range(count)]
+        self._encode([tuple(examples)])
+        seeds = (derive_seed(self._job.settings.seed, "probe", index, 0) for index in range(count))
+        return self._divided(list(zip(examples, seeds, strict=True)))
 
     def held_out_probes(self, draws: int) -> Iterator[Tensors]:
         """The same for the held-out photos, each noised `draws` times. The run's seed has no say, so runs compare."""
-        samples = [(example, draw) for example in self.held_out for draw in range(draws)]
-        world = self._runtime.world
-        halves = 2 if self._job.settings.with_prior_preservation else 1  # the loss expects class images to follow
-        for turn in range(0, len(samples), world.size):
-            index = turn + world.rank
-            example, draw = samples[index % len(samples)]
-            probe = self._stack([(example, derive_seed(0, "held out", example.view.photo.digest, draw))] * halves)
-            probe["weight"] *= index < len(samples)
+        drawn = product(self.held_out, range(draws))
+        return self._divided([(each, derive_seed(0, "held out", each.view.photo.digest, draw)) for each, draw in drawn])
+
+    def _divided(self, seeded: Sequence[tuple[Example, int]]) -> Iterator[Tensors]:
+        """Every rank gets as many as the others, as ZeRO-3 demands: the surplus ones weigh nothing."""
+        world, is_one_shape = self._runtime.world, len({example.view.size for example, _ in seeded}) == 1
+        at_once = self._job.settings.sample_batch_size if is_one_shape else 1
+        mine = [turn + world.rank for turn in range(0, len(seeded), world.size)]
+        for start in range(0, len(mine), at_once):
+            indices = mine[start : start + at_once]
+            probe = self._stack([seeded[index % len(seeded)] for index in indices])
+            probe["weight"] *= torch.tensor(indices, device=world.device) < len(seeded)
             yield probe
 
     def _encode(self, samples: Iterable[Sample]) -> None:

@@ -4,14 +4,12 @@ import hashlib
 import json
 import math
 
-import torch
-
 from ..config.groups.objective import ObjectiveSettings
 from ..engine.world import World
 from ..job import Job
 from ..plan.previews import LEAST_HELD_OUT
 from .batches import Batches
-from .model import LOSSES, TrainingModel
+from .model import TrainingModel
 
 
 class HeldOut:
@@ -23,14 +21,10 @@ class HeldOut:
         self.digest = hashlib.sha256(measured.encode()).hexdigest()[:16] if shown else None
         """Of what is measured: losses compare only where it is the same. None if no photo is held out."""
 
-    @torch.no_grad()
     def scores(self) -> dict[str, float]:
         """Collective."""
         if not (photos := len(self._batches.held_out)):
             return {}
         draws = math.ceil(LEAST_HELD_OUT / photos)
-        self._networks.set_training(False)
-        probes = self._batches.held_out_probes(draws)
-        total = sum(self._networks.losses(probe)[LOSSES.index("instance_loss")].item() for probe in probes)
-        self._networks.set_training(True)
+        total = self._networks.total_error(self._batches.held_out_probes(draws))
         return {"held_out_loss": sum(self._world.gather(total)) / (photos * draws)}

@@ -77,7 +77,7 @@ class Loop:
         if self._meter.is_failing:
             raise Diverged("The gradients were not finite at the last step")
         with torch.no_grad():
-            losses = self.engine.assembly(self.batches.probes(1)[0])
+            losses = self.engine.assembly(self.batches.first_sample())
         if self.runtime.world.any(not losses.isfinite().all())[0]:
             raise Diverged(f"The loss is not finite with the weights of step {self.position.step}")
         self.checkpoints.trust(before=self.position.step + 1)

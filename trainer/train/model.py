@@ -1,6 +1,6 @@
 """The networks that take part in a step, and the loss that they are trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import torch
@@ -54,14 +54,25 @@ class TrainingModel:
 
     def losses(self, batch: Mapping[str, Tensor]) -> Tensor:
         """The `LOSSES`, in fp32. With prior preservation, the second half of the batch is the class images."""
-        noisy = batch["noisy"].to(self.family.dtype)
-        prediction = self.family.predict(self.denoiser, noisy, batch["time"], self.condition(batch), batch["geometry"])
-        errors = (prediction.float() - batch["target"]).square() * batch["mask"]
-        errors = errors.flatten(1).mean(1) * batch["weight"]
+        errors = self._errors(batch)
         instance, prior = errors.mean(), errors.new_zeros(())
         if self.settings.with_prior_preservation:
             instance, prior = errors.view(2, -1).mean(1)
         return torch.stack([instance + self.settings.prior_loss_weight * prior, instance, prior])
+
+    @torch.no_grad()
+    def total_error(self, probes: Iterable[Tensors]) -> float:
+        """The sum of these photos' losses, with no dropout."""
+        self.set_training(False)
+        total = sum(error for probe in probes for error in self._errors(probe).tolist())
+        self.set_training(True)
+        return total
+
+    def _errors(self, batch: Mapping[str, Tensor]) -> Tensor:
+        noisy = batch["noisy"].to(self.family.dtype)
+        prediction = self.family.predict(self.denoiser, noisy, batch["time"], self.condition(batch), batch["geometry"])
+        errors = (prediction.float() - batch["target"]).square() * batch["mask"]
+        return errors.flatten(1).mean(1) * batch["weight"]
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

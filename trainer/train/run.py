@@ -35,7 +35,7 @@ from .kernel_cache import KernelCache
 from .loop import Loop
 from .lora import StartingWeights
 from .memory import gpu_budget
-from .model import LOSSES, TrainingModel
+from .model import TrainingModel
 from .pictures import draw_pictures
 from .previews import Previews
 from .runtime import Runtime
@@ -138,13 +138,9 @@ def _reporting(job: Job, world: World, output: Output, step: int) -> Iterator[Re
         reporter.close(state)
 
 
-@torch.no_grad()
 def _fixed_noise_loss(networks: TrainingModel, batches: Batches, world: World) -> float:
     """The loss on the same photos and noise every time: unlike the training loss, it can be compared between steps."""
-    networks.set_training(False)
-    total = sum(networks.losses(probe)[LOSSES.index("instance_loss")].item() for probe in batches.probes(PROBES))
-    networks.set_training(True)
-    return sum(world.gather(total)) / PROBES
+    return sum(world.gather(networks.total_error(batches.probes(PROBES)))) / PROBES
 
 
 def _export(job: Job, world: World, engine: Engine, output: Output, checkpoints: Checkpoints) -> list[str]:
