@@ -37,7 +37,7 @@ def test_pictures_resume_and_are_ranked_and_compared(settings, scoring_models, p
     with pytest.raises(Stopped):
         train(before=stop_at_the_third_picture, **shared)
     before = files(tmp_path / "output")
-    output = train(**shared)
+    output = train(**shared, sample_batch_size=2)  # which the planner may change
     assert len(before) == 2 and len(files(output)) == 4 and before.items() <= files(output).items()
 
     ranking = json.loads((output / "pictures/ranking.json").read_text())["pictures"]

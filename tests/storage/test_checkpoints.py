@@ -156,6 +156,7 @@ def test_a_named_checkpoint_is_gone_back_to_once_for_each_recipe(toy_job, tmp_pa
     assert "checkpoint-8 will be removed" in warnings
     assert toy.steps_in(open_store(tmp_path / "output")) == [2, 4, 5]
     assert toy.run(toy_job(**back)) == 5
+    assert toy.run(toy_job(**back, sample_batch_size=4)) == 5  # which the planner may change
     assert toy.run(toy_job(**back, learning_rate=0.5)) == 2
 
 

@@ -18,6 +18,7 @@ from ..base.storage.folder import disk_errors, replace_file
 from ..base.storage.many import open_one_of_many
 from ..base.storage.store import Store, is_contained
 from ..config.groups.cluster import ClusterSettings
+from ..state.identity import OF_SPEED
 from ..state.ranking import read_ranking
 from ..state.record import read_record
 from .history import thumbnail
@@ -27,7 +28,7 @@ MARK = b'<meta name="generator" content="dreamfleet batch">'
 MOST_PROMPTS, MOST_SEEDS = 4, 2
 READERS = 8
 SCORES = ("subject_fidelity", "prompt_fidelity", "variety", "fixed_noise_loss", "held_out_loss")
-UNTELLING = {"output_dir", "work_dir", "hub_model_id", *ClusterSettings.model_fields}
+UNTELLING = {"output_dir", "work_dir", "hub_model_id", *OF_SPEED, *ClusterSettings.model_fields}
 
 
 class ComparedRun(NamedTuple):

@@ -15,13 +15,15 @@ from .inputs import input_changes
 
 # Between them these make the global batch, or the length of the run, which have notices of their own.
 DERIVED = {"train_batch_size", "gradient_accumulation_steps", "global_batch_size", "num_train_epochs"}
-INERT = {"sample_batch_size", "lora_alpha", "lora_layers", "forget_photos", "skip_bad_photos"}
+INERT = {"lora_alpha", "lora_layers", "forget_photos", "skip_bad_photos"}
 """Of no effect on the weights, or held to their meaning by the identity, however they are spelled."""
+OF_SPEED = {"sample_batch_size"}
+"""The planner may change it from one attempt of a command to the next."""
 RECIPE = [
     name
     for group in (TrainingSettings, ObjectiveSettings, DataSettings)
     for name in group.model_fields
-    if name not in DERIVED and not name.endswith("_dir")
+    if name not in DERIVED | OF_SPEED and not name.endswith("_dir")
 ]
 
 
