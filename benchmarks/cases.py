@@ -49,10 +49,12 @@ class Case:
     @property
     def teraflop(self) -> float:
         """The arithmetic of one step."""
-        return TERAFLOP[self.model, "lora" if "rank" in self.settings else "full"] * (1 + self.prior)
+        pictures = self.settings.get("global_batch_size", 1) * (1 + self.prior)
+        return TERAFLOP[self.model, "lora" if "rank" in self.settings else "full"] * pictures
 
 
 FLUX_LORA = {"rank": 16}
+SDXL_EXAMPLE = {"rank": 4, "global_batch_size": 4}
 FLUX_SCRIPT = "--rank 16 --resolution 1024 --mixed_precision bf16 --cache_latents --allow_tf32 --guidance_scale 1"
 COMPILED_SCRIPT = Baseline("train_dreambooth_lora_flux.py", FLUX_SCRIPT, steps=8, compiled=True, alias="compiled")
 KOHYA_LORA = (
@@ -175,6 +177,8 @@ CASES = {
         "sd15", {"zero_stage": 3, "train_text_encoder": True, "num_class_images": 8}, prior=True, whole=True
     ),
     "sdxl-lora": Case("sdxl", {"rank": 16}, (Baseline("train_dreambooth_lora_sdxl.py", f"{LORA_SCRIPT} {LOADERS}"),)),
+    "sdxl-lora-one-pass": Case("sdxl", SDXL_EXAMPLE, prior=True, steps=9),
+    "sdxl-lora-four-passes": Case("sdxl", SDXL_EXAMPLE | {"train_batch_size": 1}, prior=True, steps=9),
     "sd35-lora": Case(
         "sd35",
         {"rank": 16},

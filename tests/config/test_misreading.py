@@ -106,6 +106,11 @@ def test_settings_that_the_model_or_the_photos_leave_idle_are_named(settings, ph
     assert "--sample_batch_size has no" in warned(
         **classes, class_data_dir=str(folder), num_class_images=2, sample_batch_size=2, export_prompt=[]
     )
+    (held := tmp_path / "held").mkdir()
+    Image.new("RGB", (48, 48)).save(held / "black.png")
+    measured = {"validation_data_dir": str(held), "sample_batch_size": 2, "export_prompt": []}
+    assert "--sample_batch_size" not in warned(**classes, class_data_dir=str(folder), num_class_images=2, **measured)
+    assert "--sample_batch_size" not in warned(**measured)
     assert "--caption_prefix has no" in warned(instance_data_dir=str(folder), caption_prefix="sks toy,")
     assert "no effect" not in warned(instance_data_dir=str(folder), caption_prefix="red,")
 

@@ -58,6 +58,7 @@ def plan(full_size, photos, tmp_path):
 def test_predicted_memory_is_a_little_above_what_was_measured(plan, tmp_path, monkeypatch, name):
     case, result = CASES[name], MEASURED[name]
     prior = {"with_prior_preservation": True, "class_prompt": "a toy", "class_data_dir": str(tmp_path / "class")}
+    prior["num_class_images"] = 1  # so that it draws one at a time, as the benchmarks did
     settings = {"gpu_memory": 139, "dino_model": "none", "clip_model": "none"} | case.settings
     job = plan(case.model, slots=(case.ranks,), **settings | (prior if case.prior else {}))
     layout = Layout(**result["layout"])

@@ -17,15 +17,20 @@ from trainer.state.manifest import MANIFEST, Manifest
 RELEASED = Path(__file__).parents[1] / "storage" / "format-1"
 
 
+def copy_released(output, **stored):
+    """As if its checkpoint had been saved with these settings."""
+    file = shutil.copytree(RELEASED, output) / "checkpoint-3" / MANIFEST
+    manifest = Manifest.decode(file.read_bytes(), str(file))
+    file.write_bytes(manifest.model_copy(update={"settings": manifest.settings | stored}).encode())
+
+
 @pytest.mark.parametrize(
     ("stored", "notices", "codec"),
     [({"fp8_base": True}, 1, "fp8"), ({"fp8_base": True, "base_precision": "fp8"}, 0, "fp8"), ({}, 0, "int8")],
     ids=str,
 )
 def test_a_run_on_an_unscaled_fp8_base_stays_in_fp8_with_a_notice(settings, tmp_path, caplog, stored, notices, codec):
-    file = shutil.copytree(RELEASED, tmp_path / "output") / "checkpoint-3" / MANIFEST
-    manifest = Manifest.decode(file.read_bytes(), str(file))
-    file.write_bytes(manifest.model_copy(update={"settings": manifest.settings | stored}).encode())
+    copy_released(tmp_path / "output", **stored)
     continued, resumed = continuing(Settings(**settings()))
     assert resumed.step == 3
     assert with_codec_of(resumed, Layout(recompute=1, frozen_codec="int8"), continued).frozen_codec == codec

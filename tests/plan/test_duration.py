@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import batch, families, jobs, predictions
+from benchmarks import batch, families, jobs, predictions, sdxl_job
 from benchmarks.cases import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
 from tests.plan.test_families import plan_of_family  # noqa: F401
@@ -50,18 +50,31 @@ def test_a_step_on_a_small_card_is_predicted_within_15_percent(plan, name):  # n
     assert_within_15_percent(plan(recorded["model"], **recorded["settings"]), recorded["measured"])
 
 
+@pytest.fixture
+def assert_predicted_part_by_part(full_size, tmp_path, capsys):
+    def check(name, model, *flags):
+        places = [f"--pretrained_model_name_or_path={full_size(model)}", f"--work_dir={tmp_path}"]
+        assert cli.main(["plan", "--json", "--gpu_memory=79", *places, *flags]) == 0
+        planned, measured = json.loads(capsys.readouterr().out), MEASURED[name]
+        predicted = planned["seconds"]
+        assert measured["peak_gpu_gib"] <= planned["memory"]["gpu_peak_gib"] <= 1.1 * measured["peak_gpu_gib"]
+        assert sum(predicted.values()) == pytest.approx(measured["seconds"], rel=0.15)
+        assert predicted == pytest.approx(measured["parts"], rel=0.15, abs=0.5)  # a job logs whole seconds
+
+    return check
+
+
 @pytest.mark.parametrize("name", ["flux-job", "flux-job-cold"])
-def test_the_whole_job_is_predicted_part_by_part(full_size, photos, tmp_path, capsys, name):
-    flags = [f"--config={jobs.EXAMPLE}", "--max_train_steps=200", "--gpu_memory=79", f"--work_dir={tmp_path}"]
-    flags += [f"--pretrained_model_name_or_path={full_size('flux')}"]
-    assert (
-        cli.main(["plan", "--json", *flags, f"--instance_data_dir={jobs.mixed_shapes(photos, tmp_path / 'in')}"]) == 0
-    )
-    planned, measured = json.loads(capsys.readouterr().out), MEASURED[name]
-    predicted = planned["seconds"]
-    assert measured["peak_gpu_gib"] <= planned["memory"]["gpu_peak_gib"] <= 1.1 * measured["peak_gpu_gib"]
-    assert sum(predicted.values()) == pytest.approx(measured["seconds"], rel=0.15)
-    assert predicted == pytest.approx(measured["parts"], rel=0.15, abs=0.5)  # a job logs whole seconds
+def test_the_whole_flux_job_is_predicted_part_by_part(assert_predicted_part_by_part, photos, tmp_path, name):
+    flags = [f"--config={jobs.EXAMPLE}", f"--instance_data_dir={jobs.mixed_shapes(photos, tmp_path / 'in')}"]
+    assert_predicted_part_by_part(name, "flux", *flags, "--max_train_steps=200")
+
+
+def test_the_whole_sdxl_job_is_predicted_part_by_part(assert_predicted_part_by_part, photos, tmp_path):
+    flags = [f"--config={sdxl_job.EXAMPLE}", f"--instance_data_dir={photos}", "--center_crop"]  # its photos were square
+    flags += ["--with_prior_preservation", f"--class_data_dir={tmp_path / 'class'}", "--class_prompt=a dog"]
+    flags += ["--num_class_images=32", "--validation_steps=100", "--sample_batch_size=1"]  # as it was measured
+    assert_predicted_part_by_part("sdxl-job", "sdxl", *flags)
 
 
 def test_compiled_blocks_are_compiled_again_for_the_first_picture(plan):  # noqa: F811

@@ -57,7 +57,7 @@ class Outcome:
         if isinstance(error, RuntimeError) and BROKEN_COLLECTIVE.search(str(error)):
             return cls(Kind.BYSTANDER, f"{who} lost its connection to another rank ({summary}). {CONTINUE}", details)
         if type(error).__name__ == "OutOfMemoryError":
-            advice = "Lower --train_batch_size or --resolution, add --gradient_checkpointing, or use more GPUs."
+            advice = "Set a lower --gpu_memory or --train_batch_size, add --gradient_checkpointing, or use more GPUs."
             return cls(Kind.FAILED, f"{who} ran out of GPU memory. {advice}", details)
         return cls(Kind.FAILED, f"{who} crashed: {summary}. Its traceback is above, in that node's log.", details)
 

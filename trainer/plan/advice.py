@@ -5,6 +5,7 @@ from typing import Any
 
 from ..config import Settings
 from ..job import Job, Layout
+from .batch_sizes import flags_for_single_pictures
 from .hardware import Hardware
 from .layouts import as_settings, first_that_fits, ranked
 from .memory import GIB, Footprint
@@ -33,9 +34,10 @@ def why_nothing_fits(layouts: list[Layout], work: Workload, settings: Settings, 
 def advice_after_running_out(job: Job) -> str:
     work = Workload.of_job(job)
     lower = int(0.8 * Footprint.of(work, job.settings, job.layout, job.world_size).gpu / GIB)
+    smaller = flags_for_single_pictures(job.settings) or "a lower --resolution"
     return (
         f"If another program shares it, end that. Otherwise run again with --gpu_memory {max(lower, 1)}, which chooses "
-        "a leaner layout, or with --gradient_checkpointing, a smaller --train_batch_size or a lower --resolution."
+        f"a leaner layout, or with --gradient_checkpointing or {smaller}."
     )
 
 

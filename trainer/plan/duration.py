@@ -5,8 +5,8 @@ import math
 from ..data import count_views
 from ..job import Job
 from .memory import Footprint
-from .previews import LEAST_HELD_OUT, PROBES, preview_interval, preview_prompts
-from .step_time import forward_seconds, step_seconds
+from .previews import LEAST_HELD_OUT, PROBES, missing_class_images, preview_interval, preview_prompts
+from .step_time import forward_seconds, probe_seconds, step_seconds
 from .summary import STORING_RATE
 from .workload import Workload
 
@@ -16,8 +16,9 @@ READING_RATE = 7e9
 WARM_UP_SECONDS, RECORDING_SECONDS, COMPILING_SECONDS = 2.5, 0.45, 11.0
 """Once; and the other two for each shape."""
 COMPILING_TO_DRAW_SECONDS = 8.5
-ENCODING_SECONDS, DECODING_SECONDS = 0.08, 0.25
+ENCODING_SECONDS, DECODING_SECONDS = 0.055, 0.25
 """For a megapixel, with reading the photo or writing the picture."""
+LEAST_SAVING_SECONDS = 0.5
 
 
 def predict(job: Job) -> dict[str, float] | None:
@@ -26,19 +27,18 @@ def predict(job: Job) -> dict[str, float] | None:
     if layout.zero_stage and (layout.offload_optimizer or layout.offload_parameters):
         return None
     work, megapixels, steps = Workload.of_job(job), settings.resolution**2 / 2**20, settings.max_train_steps
-    forward = forward_seconds(job, work)
     is_guided = settings.validation_guidance_scale > 1 and not model.spec.takes_guidance
-    picture = settings.num_inference_steps * (1 + is_guided) * forward + DECODING_SECONDS * megapixels
 
     def drawing(count: int) -> float:
-        return math.ceil(count / ranks) * picture
+        each = math.ceil(count / ranks)
+        forward = forward_seconds(job, work, at_once=min(settings.sample_batch_size, max(each, 1)))
+        return each * (settings.num_inference_steps * (1 + is_guided) * forward + DECODING_SECONDS * megapixels)
 
     previews = 0.0
     if (prompts := preview_prompts(job)) or settings.validation_data_dir:
-        probes = PROBES * (1 + settings.with_prior_preservation) + LEAST_HELD_OUT * bool(settings.validation_data_dir)
+        probes = (PROBES + LEAST_HELD_OUT * bool(settings.validation_data_dir)) * probe_seconds(job, work)
         rounds = 1 + math.ceil(steps / preview_interval(job))
-        previews = rounds * (drawing(len(prompts) * settings.num_validation_images) + forward * probes / ranks)
-    made = {subject.class_dir: len(subject.class_photos) for subject in job.subjects if subject.class_dir}
+        previews = rounds * (drawing(len(prompts) * settings.num_validation_images) + probes / ranks)
     shown = steps * job.global_batch_size * (1 + settings.with_prior_preservation)
     views = min(shown, count_views(job.subjects, settings, model.multiple))
     stored = sum(file.stat().st_size for name in model.spec.networks for file in model.weight_files(name))
@@ -46,11 +46,11 @@ def predict(job: Job) -> dict[str, float] | None:
     checkpoint = Footprint.of(work, settings, layout, ranks).checkpoint
     parts = {
         "start": LAUNCH_SECONDS + stored / READING_RATE,
-        "class images": sum(drawing(max(0, settings.num_class_images - count)) for count in made.values()),
+        "class images": sum(map(drawing, missing_class_images(job))),
         "latents": views * ENCODING_SECONDS * megapixels / ranks,
         "steps": WARM_UP_SECONDS + each_shape * work.shapes + steps * step_seconds(job, work),
         "previews": previews,
-        "saving": checkpoint / job.nodes / STORING_RATE,
+        "saving": max(LEAST_SAVING_SECONDS, checkpoint / job.nodes / STORING_RATE),
         "pictures": drawing(len(settings.export_prompt) * settings.export_num_images),
     }
     if layout.compile and (

@@ -10,6 +10,7 @@ from ..config import Settings
 from ..families.spec import SAVED_BY_BLOCK
 from ..job import CodecName, Layout
 from .deepspeed import BUCKET, OPTIMIZER_PIECE
+from .previews import draws_between_steps
 from .workload import Workload
 
 GIB = 2**30
@@ -42,6 +43,8 @@ TUNING = 0.25 * GIB
 HEADROOM = 1.02
 VAE_WITH_ROOM = 1.25
 """Its tensors are of many sizes, and torch's allocator closes the gaps between them only when it must."""
+GRAPH_PER_PICTURE = 0.5
+"""What a denoiser's graph keeps for each further picture drawn at once, as a share of decoding one. Fitted to SDXL."""
 PINS_EXACTLY_SINCE = (2, 14)
 """Earlier versions of torch round every pinned tensor up to a power of two."""
 PINS_EXACTLY = tuple(map(int, version("torch").split(".")[:2])) >= PINS_EXACTLY_SINCE
@@ -120,7 +123,7 @@ class Footprint:
         # An encoder is read whole if there is room, and else a layer at a time.
         encoding, cap = fixed + HEADROOM * whole_encoder, (settings.gpu_memory or math.inf) * GIB
         encoding = encoding if encoding <= cap else 0
-        decoding = fixed + HEADROOM * (weights + optimizer + VAE_WITH_ROOM * _in_vae(work, settings))
+        decoding = fixed + HEADROOM * (weights + optimizer + VAE_WITH_ROOM * decoding_bytes(work, settings, layout))
         gpu_peak = min(max(gpu + freed_late(work, layout), encoding, decoding), max(gpu, cap))
         if settings.gpu_memory:  # what it takes then fits by definition, but for what DeepSpeed frees late
             gpu = max(gpu, encoding) if stage else gpu_peak
@@ -174,8 +177,7 @@ def compiler_on_host(settings: Settings, layout: Layout) -> float:
 
 
 def _scores(settings: Settings) -> bool:
-    draws = settings.validation_prompt or settings.export_prompt
-    return bool(draws) and {settings.dino_model, settings.clip_model} != {"none"}
+    return draws_between_steps(settings) and {settings.dino_model, settings.clip_model} != {"none"}
 
 
 def _padding(pinned: Iterable[float]) -> float:
@@ -190,9 +192,14 @@ def saved_values(work: Workload, settings: Settings, layout: Layout) -> float:
     return work.activations * each / SAVED_BY_BLOCK + work.saved_by_adapters
 
 
-def _in_vae(work: Workload, settings: Settings) -> float:
+def decoding_bytes(work: Workload, settings: Settings, layout: Layout) -> float:
     values = work.vae + work.vae_activations * settings.sample_batch_size
-    return values * (2 if settings.mixed_precision == "bf16" else 4)
+    return values * (2 if settings.mixed_precision == "bf16" else 4) + _drawing_graph(work, settings, layout)
+
+
+def _drawing_graph(work: Workload, settings: Settings, layout: Layout) -> float:
+    pictures = (settings.sample_batch_size - 1) * layout.cuda_graph
+    return pictures * GRAPH_PER_PICTURE * work.vae_activations * work.bytes_per_value
 
 
 def _working(work: Workload, settings: Settings, layout: Layout, share: float) -> float:
@@ -227,9 +234,8 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
         update += work.trained * share * (4 + value)
     if layout.offload_optimizer:
         update = 0
-    decoding = _in_vae(work, settings)
+    decoding = decoding_bytes(work, settings, layout)
     if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
-        passes += max(
-            update, decoding * bool(settings.validation_prompt or settings.export_prompt), passes * (work.shapes > 1)
-        )
+        drawing = decoding if draws_between_steps(settings) else _drawing_graph(work, settings, layout)
+        passes += max(update, drawing, passes * (work.shapes > 1))
     return max(passes, update, decoding)

@@ -24,6 +24,7 @@ from ..models.pushing import check_push
 from ..models.staging import model_inputs
 from ..state.output import output_folder
 from ..state.ownership import written_names
+from .batch_sizes import with_accumulation, with_larger_batches
 from .checks import check_settings
 from .continuing import continued_layout, continuing, continuing_if_in_reach, last_step
 from .distilled import check_assistant
@@ -64,7 +65,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     warn_of_unused_crop(settings, subjects, sizes)
     if model.largest_side and max(map(max, sizes)) > model.largest_side:
         raise BadInput(f"{model.source} takes pictures of up to {model.largest_side} px a side. Lower --resolution.")
-    settings = _with_batch(settings, placement.world_size)
+    asked, settings = settings, with_accumulation(settings, placement.world_size)
     if settings.given("max_train_steps"):  # so that what is stored says which of the two set the run's length
         settings = settings.replace(num_train_epochs=None)
     elif epochs := settings.num_train_epochs:
@@ -94,7 +95,7 @@ def prepare(settings: Settings, placement: Placement, *, weights: bool = True) -
     )
     if weights:
         _announce_files_in_ram(job, Footprint.of(work, settings, layout, hardware.ranks), placement.nproc_per_node)
-    return job
+    return with_larger_batches(job, asked, hardware, resumed)
 
 
 def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Settings:
@@ -111,20 +112,6 @@ def _with_defaults(settings: Settings, model: Model, hardware: Hardware) -> Sett
         log.info("--offload_param_device has no effect at ZeRO stage %s, so the weights stay put.", settings.zero_stage)
         settings = settings.replace(offload_param_device="none")
     return settings.with_defaults(**defaults)
-
-
-def _with_batch(settings: Settings, ranks: int) -> Settings:
-    if settings.global_batch_size is None:
-        return settings
-    passes, remainder = divmod(settings.global_batch_size, settings.train_batch_size * ranks)
-    if remainder:
-        raise BadInput(
-            f"--global_batch_size {settings.global_batch_size} does not divide among {ranks} ranks that take "
-            f"{settings.train_batch_size} at a time. Choose a multiple of {settings.train_batch_size * ranks}."
-        )
-    if settings.given("gradient_accumulation_steps") and settings.gradient_accumulation_steps != passes:
-        log.info("Accumulating over %d passes, to hold --global_batch_size on %d ranks.", passes, ranks)
-    return settings.replace(gradient_accumulation_steps=passes)
 
 
 def _announce_trades(layout: Layout, settings: Settings) -> None:

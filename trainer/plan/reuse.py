@@ -6,7 +6,9 @@ from ..config.groups.output import OutputSettings
 from ..config.groups.reporting import ReportingSettings
 from ..data import Dataset
 from ..job import Job
-from .memory import GIB, Footprint
+from ..state.identity import OF_SPEED
+from .memory import GIB, Footprint, decoding_bytes
+from .previews import draws_between_steps, missing_class_images
 from .workload import Workload
 
 SCHEDULE = ("learning_rate", "text_encoder_lr", "lr_scheduler", "lr_warmup_steps", "lr_num_cycles", "lr_power")
@@ -16,7 +18,7 @@ OUTSIDE_THE_ENGINE = {
         for group in (ClusterSettings, DataSettings, OutputSettings, ReportingSettings)
         for name in group.model_fields
     ),
-    *("seed", "max_train_steps", "num_train_epochs", *SCHEDULE),
+    *("seed", "max_train_steps", "num_train_epochs", *OF_SPEED, *SCHEDULE),
 } - {"with_prior_preservation"}
 USABLE = 0.9
 """Of the GPU's memory. The rest is for encoding photos and prompts while the graphs hold on to theirs."""
@@ -35,4 +37,6 @@ def has_room_to_keep(job: Job, gpu_bytes: float) -> bool:
     work, settings = Workload.of_job(job), job.settings
     encoders = sum(info.numel for name in job.model.text_encoders for info in job.model.tensors(name).values())
     needed = Footprint.of(work, settings, job.layout, job.world_size).gpu + (encoders + work.vae) * work.bytes_per_value
+    if job.layout.cuda_graph and any(missing_class_images(job)) and not draws_between_steps(settings):
+        needed += decoding_bytes(work, settings, job.layout)  # a kept graph is there before they are drawn
     return needed <= USABLE * min(gpu_bytes, (settings.gpu_memory or float("inf")) * GIB)

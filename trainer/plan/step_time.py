@@ -67,10 +67,17 @@ class _Sample:
         return of_products * self.products + 2.5 * self.attention + (of_others - FORWARD_SHARE) * self.others
 
 
-def forward_seconds(job: Job, work: Workload) -> float:
-    """Of one picture, with no gradient."""
-    computing = _Sample.of(job, work, job.settings.resolution).forward + _for_any_batch(job, work)
-    return max(computing, FORWARD_SHARE * _in_python(job, work), _fetching(job, work))
+def forward_seconds(job: Job, work: Workload, at_once: int) -> float:
+    """One picture's share of a pass with no gradient."""
+    computing = at_once * _Sample.of(job, work, job.settings.resolution).forward + _for_any_batch(job, work)
+    return max(computing, FORWARD_SHARE * _in_python(job, work), _fetching(job, work)) / at_once
+
+
+def probe_seconds(job: Job, work: Workload) -> float:
+    """The same for a loss at fixed noise, which is never compiled or recorded as a graph."""
+    at_once = job.settings.sample_batch_size if work.shapes == 1 else 1
+    in_python = FORWARD_SHARE * HOST_SECONDS_PER_BLOCK["eager"] * work.blocks
+    return max(forward_seconds(job, work, at_once), in_python / at_once)
 
 
 def step_seconds(job: Job, work: Workload) -> float:

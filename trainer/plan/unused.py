@@ -13,6 +13,7 @@ from ..data import Subject
 from ..data.triggers import orders
 from ..models import Model
 from .hardware import Hardware
+from .previews import draws_between_steps
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def warn_of_unused_caption_settings(settings: Settings, subjects: Sequence[Subje
     if (
         settings.sample_batch_size > 1
         and _has_all_class_images(settings, subjects)
-        and not (settings.validation_prompt or settings.export_prompt)
+        and not (draws_between_steps(settings) or settings.validation_data_dir)
     ):
         log.warning("--sample_batch_size has no effect, since there are no previews and no class image is missing.")
     if settings.class_captions and settings.with_prior_preservation and not of_class:
@@ -82,7 +83,7 @@ def _has_all_class_images(settings: Settings, subjects: Sequence[Subject]) -> bo
 def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str]]:
     previews, classes = bool(settings.validation_prompt), settings.with_prior_preservation
     validates = previews or bool(settings.validation_data_dir)
-    pictures = previews or bool(settings.export_prompt)
+    pictures = draws_between_steps(settings)
     draws = pictures or (classes and not settings.reg_data_dir)
     base = settings.pretrained_model_name_or_path
     shared = ["class_prompt", "class_data_dir", "mask_data_dir"] + ["instance_prompt"] * (
@@ -148,7 +149,7 @@ def _conditions(settings: Settings, model: Model) -> list[tuple[str, object, str
         ("without --validation_prompt or --export_prompt", not pictures, "validation_image dino_model clip_model"),
         ("without --export_prompt", not settings.export_prompt, "export_num_images"),
         ("beside --validation_epochs", validates and settings.validation_epochs, "validation_steps"),
-        ("without previews, --export_prompt or class images to draw", not draws, "sample_batch_size"),
+        ("without previews, --export_prompt or class images to draw", not (draws or validates), "sample_batch_size"),
         (
             "on a run that draws no pictures, except on the defaults of `sample` and the model card's example",
             not draws,

@@ -13,6 +13,7 @@ from ..families.spec import Saved
 from ..job import Job
 from ..models import Model
 from .adapters import adapter_size, saved_beyond_the_usual
+from .previews import draws_between_steps
 from .streaming import streamed_blocks
 
 UNUSED_IN_ENCODERS = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|lm_head)\.")
@@ -115,7 +116,7 @@ class Workload:
         images = settings.train_batch_size * (2 if settings.with_prior_preservation else 1)
         depth = max(model.spec.text_layers(model), default=math.inf)
         encoders = [_layers(shapes[name], depth) for name in model.text_encoders if name not in in_step]
-        draws = settings.validation_prompt or settings.export_prompt or settings.with_prior_preservation
+        draws = draws_between_steps(settings) or settings.with_prior_preservation
         per_pixel = (DECODING if draws else ENCODING)[model.spec.vae_class]
         return cls(
             trained=trained,

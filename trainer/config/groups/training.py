@@ -30,13 +30,14 @@ class TrainingSettings(Group):
     num_train_epochs: PositiveInt | None = None
     """Passes over the photos, when --max_train_steps is not given."""
     train_batch_size: PositiveInt = 1
-    """Photos for each rank in one forward pass. Prior preservation adds a class image to each."""
+    """Photos for each rank in one forward pass. Prior preservation adds a class image to each (default: 1, or with
+    --global_batch_size as many as a UNet has room for)."""
     gradient_accumulation_steps: PositiveInt = 1
     """Forward passes for each update."""
     global_batch_size: PositiveInt | None = None
     """Photos in one update over all ranks. Sets the accumulation, and so holds the batch when the ranks change."""
     sample_batch_size: PositiveInt = 1
-    """Pictures that each rank generates at once."""
+    """Pictures that each rank draws, or measures a loss on, at once (default: 1, or up to 4 for a UNet with room)."""
     seed: NonNegativeInt = 0
     """Decides the order of photos, crops, noise, LoRA initialisation and previews."""
 
