@@ -92,6 +92,13 @@ def test_a_finished_run_is_left_alone_until_more_is_asked_of_it(store, toy_job):
     assert not finish(job(4, export_dtype="fp16"))
 
 
+def test_a_finished_run_takes_its_batch_in_other_passes_than_the_planner_chose(toy_job):
+    finish(toy_job(global_batch_size=4, train_batch_size=4))
+    assert finish(toy_job(gradient_accumulation_steps=4))
+    with pytest.raises(BadInput, match="--train_batch_size was 4 and is now 1"):
+        finish(toy_job(gradient_accumulation_steps=2))
+
+
 def test_a_finished_run_takes_moved_photos_and_refuses_others(toy_job, photos, tmp_path):
     fewer = shutil.copytree(photos, tmp_path / "fewer")
     finish(toy_job())

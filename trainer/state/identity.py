@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -96,10 +97,9 @@ def require_same_result(
 ) -> None:
     """With no step left to take, refuse a job that asks for other weights than those that `settings` have made."""
     ours = job.settings.model_dump(mode="json")
-    batch = ["global_batch_size"] if ours["global_batch_size"] else ["train_batch_size", "gradient_accumulation_steps"]
     differences = [text for name, text in recipe_changes(settings, job).items() if name not in INERT] + [
         f"--{name} was {settings[name]!r} and is now {ours[name]!r}"
-        for name in (*batch, "pretrained_lora_name_or_path")
+        for name in (*_of_the_batch(settings, ours), "pretrained_lora_name_or_path")
         if settings.get(name, ours[name]) != ours[name]
     ]
     differences += input_changes(inputs, job)
@@ -111,6 +111,15 @@ def require_same_result(
             f"Choose another --output_dir to train anew, or a --max_train_steps above {step} to go on from these "
             "weights. `dreamfleet export` writes out those of an earlier checkpoint."
         )
+
+
+def _of_the_batch(stored: Mapping[str, Any], ours: Mapping[str, Any]) -> tuple[str, ...]:
+    """The settings to compare. How a batch is divided into passes may have been the planner's choice."""
+    if ours["global_batch_size"]:
+        return ("global_batch_size",)
+    passes = "train_batch_size", "gradient_accumulation_steps"
+    before, now = (math.prod(each.get(name, ours[name]) for name in passes) for each in (stored, ours))
+    return () if before == now else passes
 
 
 def _placeless(value: Any) -> Any:
