@@ -127,13 +127,16 @@ def test_more_layers_and_dropout_are_never_counted_too_low(planned_and_kept, mod
     assert kept <= planned <= 1.2 * kept
 
 
-def test_a_unet_that_was_pruned_as_ssd_1b_is_counted(planned_and_kept, tmp_path):
-    pruned = {
-        "mid_block_type": "UNetMidBlock2D",
-        "transformer_layers_per_block": [1, [2, 2], [4, 4]],
-        "reverse_transformer_layers_per_block": [[4, 4, 10], [2, 1, 1], 1],
-    }
-    folder = architectures.write("sdxl", tmp_path / "ssd", "meta", **pruned)
+SSD_1B = {
+    "mid_block_type": "UNetMidBlock2D",
+    "transformer_layers_per_block": [1, [2, 2], [4, 4]],
+    "reverse_transformer_layers_per_block": [[4, 4, 10], [2, 1, 1], 1],
+}
+
+
+@pytest.mark.parametrize("changes", [SSD_1B, {"use_linear_projection": False}], ids=["pruned", "not fused"])
+def test_a_unet_that_differs_from_sdxls_is_counted(planned_and_kept, tmp_path, changes):
+    folder = architectures.write("sdxl", tmp_path / "other", "meta", **changes)
     planned, kept = planned_and_kept("sdxl", rank=16, pretrained_model_name_or_path=str(folder))
     assert planned == pytest.approx(kept, rel=0.03)
 

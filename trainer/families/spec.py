@@ -145,6 +145,10 @@ class Spec:
         """The host memory that it takes to make a denoiser with these tensors, before any weight is read."""
         return 0
 
+    def keeps_stock_layers(self, denoiser: Config) -> bool:
+        """Whether it is built in a way that the family's fused layers are not made for."""
+        return False
+
     def is_distilled(self, model: Configs) -> bool:
         return bool(model.index.get("is_distilled"))
 

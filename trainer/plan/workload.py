@@ -118,6 +118,7 @@ class Workload:
         encoders = [_layers(shapes[name], depth) for name in model.text_encoders if name not in in_step]
         draws = draws_between_steps(settings) or settings.with_prior_preservation
         per_pixel = (DECODING if draws else ENCODING)[model.spec.vae_class]
+        saved, is_stock = model.spec.saved, model.spec.keeps_stock_layers(model.config(model.denoiser))
         return cls(
             trained=trained,
             frozen=frozen,
@@ -132,7 +133,7 @@ class Workload:
             block_sizes={name: size for name, size in blocks.items() if name},
             tokens=images * (pixels / model.token_side**2 + text),
             activations=images * activations,
-            saved=model.spec.saved,
+            saved=saved._replace(fused=saved.stock) if is_stock else saved,
             saved_by_adapters=images * by_adapters,
             block_inputs=images * inputs,
             shapes=len(pictures),
@@ -140,7 +141,7 @@ class Workload:
             denoiser_calls=1 if model.spec.predicts_batches else images,
             is_unet=model.denoiser == "unet",
             has_fixed_shapes=model.spec.has_fixed_shapes,
-            is_fused=model.spec.is_fused,
+            is_fused=model.spec.is_fused and not is_stock,
             bytes_per_value=4 if settings.mixed_precision == "no" else 2,
             bytes_to_build=model.spec.bytes_to_build(shapes[model.denoiser]),
         )

@@ -14,25 +14,11 @@ from ..fused.attention import attend
 from ..fused.geglu import geglu
 from ..fused.group_norm import group_norm
 from ..fused.projections import project
-
-USUAL = {
-    "act_fn": "silu",
-    "mid_block_scale_factor": 1,
-    "resnet_out_scale_factor": 1,
-    "resnet_skip_time_act": False,
-    "resnet_time_scale_shift": "default",
-    "use_linear_projection": True,
-}
-USUAL_BLOCKS = {
-    *("DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"),
-    *("UNetMidBlock2D", "UNetMidBlock2DCrossAttn"),
-}
-"""A UNet that is built in another way keeps diffusers' layers."""
+from .spec import SPEC
 
 
 def fuse(denoiser: Any) -> None:
-    blocks = *denoiser.down_blocks, *filter(None, [denoiser.mid_block]), *denoiser.up_blocks
-    if not (USUAL.items() <= denoiser.config.items() and {type(each).__name__ for each in blocks} <= USUAL_BLOCKS):
+    if SPEC.keeps_stock_layers(denoiser.config):
         return
     forwards: dict[type, Any] = {ResnetBlock2D: _resnet, Transformer2DModel: _transformer, GEGLU: _geglu}
     for layer in denoiser.modules():

@@ -3,6 +3,19 @@ from ..naming import DENOISER, VAE, Config, Section, clip, open_clip
 from ..spec import ATTENTION, Configs, Saved, Shapes
 from ..unet import UNetSpec, context_width
 
+USUAL = {
+    "act_fn": "silu",
+    "mid_block_scale_factor": 1,
+    "resnet_out_scale_factor": 1,
+    "resnet_skip_time_act": False,
+    "resnet_time_scale_shift": "default",
+}
+"""What the fused layers assume. These are diffusers' defaults too, which a config may leave out."""
+USUAL_BLOCKS = {
+    *("DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"),
+    *("UNetMidBlock2D", "UNetMidBlock2DCrossAttn", None),
+}
+
 
 class StableDiffusionXLSpec(UNetSpec):
     title = "SDXL"
@@ -24,6 +37,11 @@ class StableDiffusionXLSpec(UNetSpec):
     kohya_scripts = KohyaScripts(
         lora="sdxl_train_network.py", full=("sdxl_train.py",), network_module="networks.lora", lora_layers=UNET_LAYERS
     )
+
+    def keeps_stock_layers(self, denoiser: Config) -> bool:
+        blocks = {*denoiser["down_block_types"], denoiser.get("mid_block_type"), *denoiser["up_block_types"]}
+        is_usual = all(denoiser.get(name, value) == value for name, value in USUAL.items())
+        return not (is_usual and blocks <= USUAL_BLOCKS and denoiser.get("use_linear_projection"))
 
     def kohya_metadata(self, model: Configs) -> dict[str, str]:
         return {"modelspec.architecture": "stable-diffusion-xl-v1-base/lora", "ss_base_model_version": "sdxl_base_v1-0"}
