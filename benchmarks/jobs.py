@@ -108,15 +108,7 @@ class Jobs:
         figures = {"seconds": job.each("Pictures"), "baseline_seconds": self._stock_picture}
         record(self.results, name, figures | {"warm_up_seconds": job.warm_up})
         if self.profile:
-            self._profile_picture(name)
-
-    def _profile_picture(self, name: str) -> None:
-        """With the settings and the compiled kernels of the job before."""
-        settings = json.loads((self.scratch / "output" / RECORD).read_text())["settings"]
-        settings["output_dir"] = str(self.scratch / "profiled")
-        variables = rank_zero_of(1) | {cache: str(self.scratch / "pod" / cache) for cache in CACHES}
-        log = self.results.with_name(f"{name}.profile.log")
-        measure("ours.profile_picture", settings, log=log, limit=300, environment=variables)
+            profile_pictures(self.scratch, self.results.with_name(f"{name}.profile.log"))
 
     @cached_property
     def _stock_picture(self) -> float | None:
@@ -140,6 +132,14 @@ class Jobs:
         with gpu_memory() as peak:
             lines = list(timed_lines(arguments, pod, self.results.with_name(f"{name}.log")))
         return Timed(lines, [row["seconds"] for row in read_rows(output / METRICS)], peak())
+
+
+def profile_pictures(scratch: Path, log: Path) -> None:
+    """With the settings and the compiled kernels of the job that ran in `scratch`."""
+    settings = json.loads((scratch / "output" / RECORD).read_text())["settings"]
+    settings["output_dir"] = str(scratch / "profiled")
+    variables = rank_zero_of(1) | {cache: str(scratch / "pod" / cache) for cache in CACHES}
+    measure("ours.profile_pictures", settings, log=log, limit=300, environment=variables)
 
 
 def mixed_shapes(photos: Path, folder: Path) -> Path:

@@ -121,15 +121,16 @@ def steps(settings: dict[str, Any], ranks: int, profile: bool) -> dict[str, Any]
     return measured(sink.rows) | prediction
 
 
-def profile_picture(settings: dict[str, Any]) -> None:
-    """The kernels of a second picture, under a LoRA."""
+def profile_pictures(settings: dict[str, Any]) -> None:
+    """The kernels of a second batch of pictures, under a LoRA."""
     setup_logging(0)
     job, runtime = _alone(planned(settings, 1), pretend(1))
     choose_kernels(job.cache_dir, job.settings.allow_tf32)
     family, prompt = family_for(job.model, job.settings), job.subjects[0].prompt or ""
     prompts = Prompts(job, family, runtime, [prompt, ""])
+    requests = [(prompt, seed) for seed in range(2 * job.settings.sample_batch_size)]
     with gpu_budget(job, runtime.world.device):
-        rounds = Sampler(job, runtime, *runtime.load(job, family), prompts).rounds([(prompt, 0), (prompt, 1)])
+        rounds = Sampler(job, runtime, *runtime.load(job, family), prompts).rounds(requests)
         next(rounds)
         with _profiled():
             next(rounds)

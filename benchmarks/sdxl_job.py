@@ -17,7 +17,7 @@ from trainer.report.journal import read_rows
 from trainer.state.output import METRICS
 
 from .cases import CLASS_PROMPT, LOADERS
-from .jobs import Timed
+from .jobs import Timed, profile_pictures
 from .measure import gpu_memory, measure, measured_before
 from .outside import record, timed_lines
 
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("ours", "script"), help="run this half, and keep the other's stored figures")
     parser.add_argument("--flags", type=shlex.split, default=[], help="more flags for our half")
     parser.add_argument("--rehearse", action="store_true", help="a few steps and small pictures, for a toy model")
+    parser.add_argument("--profile", action="store_true", help="log the kernels of one batch of our pictures")
     options = parser.parse_args()
     if options.only != "ours" and not (options.examples and (options.examples / SCRIPT).exists()):
         parser.error(f"--examples must name the folder with {SCRIPT}")
@@ -125,7 +126,9 @@ def main() -> None:
             result |= (
                 halves.ours(scratch, options.flags) if half == "ours" else halves.script(scratch, options.examples)
             )
-        record(options.results, NAME, result)
+            record(options.results, NAME, result)
+            if options.profile and half == "ours":
+                profile_pictures(scratch, halves.logs / f"{NAME}.profile.log")
 
 
 if __name__ == "__main__":
