@@ -97,6 +97,9 @@ def test_a_finished_run_takes_its_batch_in_other_passes_than_the_planner_chose(t
     assert finish(toy_job(gradient_accumulation_steps=4))
     with pytest.raises(BadInput, match="--train_batch_size was 4 and is now 1"):
         finish(toy_job(gradient_accumulation_steps=2))
+    assert finish(toy_job(ranks=2, gradient_accumulation_steps=2))
+    with pytest.raises(BadInput, match="--train_batch_size was 4 and is now 2"):
+        finish(toy_job(ranks=2, train_batch_size=2, gradient_accumulation_steps=2))
 
 
 def test_a_finished_run_takes_moved_photos_and_refuses_others(toy_job, photos, tmp_path):

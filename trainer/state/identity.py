@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -99,7 +98,7 @@ def require_same_result(
     ours = job.settings.model_dump(mode="json")
     differences = [text for name, text in recipe_changes(settings, job).items() if name not in INERT] + [
         f"--{name} was {settings[name]!r} and is now {ours[name]!r}"
-        for name in (*_of_the_batch(settings, ours), "pretrained_lora_name_or_path")
+        for name in (*_of_the_batch(settings, job), "pretrained_lora_name_or_path")
         if settings.get(name, ours[name]) != ours[name]
     ]
     differences += input_changes(inputs, job)
@@ -113,13 +112,13 @@ def require_same_result(
         )
 
 
-def _of_the_batch(stored: Mapping[str, Any], ours: Mapping[str, Any]) -> tuple[str, ...]:
-    """The settings to compare. How a batch is divided into passes may have been the planner's choice."""
-    if ours["global_batch_size"]:
+def _of_the_batch(stored: Mapping[str, Any], job: Job) -> tuple[str, ...]:
+    """The settings to compare. The passes of a --global_batch_size may have been the planner's choice."""
+    if stored.get("global_batch_size") == job.global_batch_size:
+        return ()
+    if job.settings.global_batch_size:
         return ("global_batch_size",)
-    passes = "train_batch_size", "gradient_accumulation_steps"
-    before, now = (math.prod(each.get(name, ours[name]) for name in passes) for each in (stored, ours))
-    return () if before == now else passes
+    return "train_batch_size", "gradient_accumulation_steps"
 
 
 def _placeless(value: Any) -> Any:
