@@ -139,7 +139,8 @@ def profile_pictures(scratch: Path, log: Path) -> None:
     settings = json.loads((scratch / "output" / RECORD).read_text())["settings"]
     settings["output_dir"] = str(scratch / "profiled")
     variables = rank_zero_of(1) | {cache: str(scratch / "pod" / cache) for cache in CACHES}
-    measure("ours.profile_pictures", settings, log=log, limit=300, environment=variables)
+    if error := measure("ours.profile_pictures", settings, log=log, limit=300, environment=variables).get("error"):
+        raise SystemExit(f"The profile failed with {error}: see {log}")
 
 
 def mixed_shapes(photos: Path, folder: Path) -> Path:
