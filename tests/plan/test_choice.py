@@ -350,3 +350,19 @@ def test_every_family_is_planned_with_the_blocks_that_the_engine_will_have(plan,
     units = _divide(job.model.denoiser, denoiser, job.model.spec.block_of)
     assert work.blocks == len(units.keys() - {denoiser})
     assert 2 * work.frozen < summary.memory(job)["gpu_gib"] * GIB < 79 * GIB
+
+
+@pytest.mark.parametrize(
+    ("kind", "component", "key"),
+    [
+        ("sdxl", "unet", "down_block_types"),
+        ("flux", "transformer", "num_layers"),
+        ("sd15", "vae", "block_out_channels"),
+    ],
+)
+def test_a_config_that_lacks_a_needed_key_is_refused_by_name(plan, tmp_path, kind, component, key):
+    folder = architectures.write(kind, tmp_path / "edited", "meta")
+    file = folder / component / "config.json"
+    file.write_text(json.dumps({name: value for name, value in json.loads(file.read_text()).items() if name != key}))
+    with pytest.raises(BadInput, match=f'{component}/config.json has no "{key}"'):
+        plan(kind, 79, pretrained_model_name_or_path=str(folder))

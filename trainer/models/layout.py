@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..base.errors import BadInput
 from .headers import LFS_POINTER, describe_impostor
@@ -105,6 +105,17 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise BadInput(f"{file} does not hold a JSON object. Download or copy it again.")
     return parsed
+
+
+class ComponentConfig(dict[str, Any]):
+    """Only the code that reads a key knows that it is needed, so that is when its absence is refused."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(read_json(file))
+        self._file = file
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise BadInput(f'{self._file} has no "{key}". Add it, or download or copy the file again.')
 
 
 def listed_components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:

@@ -97,7 +97,7 @@ class Model(BaseModel):
         return self.folder(component) / (f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json")
 
     def config(self, component: str) -> dict[str, Any]:
-        return layout.read_json(self.config_file(component))
+        return layout.ComponentConfig(self.config_file(component))
 
     def weights_stem(self, component: str) -> str:
         """How the component's library begins the names of its weight files."""
