@@ -1,6 +1,7 @@
 """Our Flux blocks against diffusers' own. Without a GPU, Triton's interpreter runs the kernels."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import diffusers
 import peft
@@ -15,6 +16,8 @@ ADAPTED = ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]
 LORAS = {
     "full": None,
     "lora": {"target_modules": ADAPTED, "lora_alpha": 12, "rank_pattern": {"to_k": 2}},
+    "aligned rank": {"target_modules": ADAPTED, "r": 8},
+    "as compiled": {"target_modules": ADAPTED},
     "all layers": {"target_modules": "all-linear"},
     "dora": {"target_modules": ADAPTED, "use_dora": True},
     "fp8": {"target_modules": ADAPTED},
@@ -31,7 +34,7 @@ def flux_for(case):
         if ".attn.norm_" in name:
             parameter.detach().uniform_(0.5, 2)
     if LORAS[case]:
-        peft.inject_adapter_in_model(peft.LoraConfig(r=4, init_lora_weights=False, **LORAS[case]), flux)
+        peft.inject_adapter_in_model(peft.LoraConfig(init_lora_weights=False, **{"r": 4} | LORAS[case]), flux)
     if case == "fp8":
         weights = {logical_name("flux", name): weight.flatten() for name, weight in flux.named_parameters()}
         for layer in use_fp8_products("flux", flux, lambda path: path.startswith("single_")):
@@ -56,7 +59,8 @@ def stock_and_fused(case, batch):
     flux = flux_for(case)
     stock = passes()
     fuse(flux)
-    return stock, passes(), {type(each).__module__ for each in flux.attn_processors.values()}
+    with patch("torch.compiler.is_compiling", return_value=case == "as compiled"):
+        return stock, passes(), {type(each).__module__ for each in flux.attn_processors.values()}
 
 
 @pytest.mark.parametrize(("case", "batch"), [*((case, 2) for case in LORAS), ("full", 1), ("lora", 1)])

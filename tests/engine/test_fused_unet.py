@@ -17,6 +17,7 @@ def kernels_and_references(device, dtype):
         interpret_triton()
     from trainer.families.fused.geglu import geglu
     from trainer.families.fused.group_norm import group_norm
+    from trainer.families.fused.layer_norm import add_and_norm
 
     def answers(function, *inputs):
         output = function()
@@ -32,7 +33,20 @@ def kernels_and_references(device, dtype):
     def exact(x):
         return F.group_norm(x, 4, weight.double(), bias.double(), norm.eps)
 
+    layer_norm = torch.nn.LayerNorm(80, eps=0.1).requires_grad_(False)
+    layer_norm.weight, layer_norm.bias = (torch.nn.Parameter(each.detach(), False) for each in (weight, bias))
+    tokens, branch = (torch.nn.Parameter((torch.randn(2, 80, 3) + 1).to(device, dtype).mT) for _ in range(2))
+
+    def beside_its_norm(x):
+        return torch.cat([x, F.layer_norm(x, [80], weight.double(), bias.double(), layer_norm.eps)])
+
     pairs = [
+        (lambda: torch.cat(add_and_norm(layer_norm, tokens)), lambda: beside_its_norm(tokens.double()), tokens),
+        (
+            lambda: torch.cat(add_and_norm(layer_norm, tokens, branch)),
+            lambda: beside_its_norm(tokens.double() + branch),
+            *(tokens, branch),
+        ),
         (lambda: group_norm(norm, pictures), lambda: exact(pictures.double()), pictures, weight, bias),
         (
             lambda: group_norm(norm, pictures, shift, silu=True),

@@ -48,7 +48,16 @@ def test_fused_layers_give_the_stock_loss_gradient_and_picture(settings, photos,
     if method != "full":
         options |= {"rank": 2, "lora_alpha": 3, "train_batch_size": 2}
         options["instance_data_dir"] = str(captioned(photos, tmp_path / "captioned"))
-    job = job_for(**settings(kind, **options))
+    assert_fused_as_stock(job_for(**settings(kind, **options)))
+
+
+@pytest.mark.parametrize("layers", ["conv1,conv2,conv_in", "conv_shortcut"])
+def test_a_fused_unet_keeps_the_adapters_of_its_convolutions(settings, monkeypatch, layers):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert_fused_as_stock(job_for(**settings("sdxl", max_train_steps=1, rank=2, lora_layers=layers)))
+
+
+def assert_fused_as_stock(job):
     ((stock, fused, libraries),) = on_ranks(1, stock_and_fused, job)
     assert "trainer" in libraries
     for ours, expected in zip(fused, stock, strict=True):

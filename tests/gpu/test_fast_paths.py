@@ -20,6 +20,8 @@ from trainer.base.seeds import derive_seed
 from trainer.engine import kernels
 from trainer.engine.base import Engine
 from trainer.models.layout import LORA_FILE
+from trainer.report.journal import read_rows
+from trainer.state.output import PREVIEWS
 from trainer.train import stock
 
 EXACT = {"mixed_precision": "no", "adam_epsilon": 1e-4, "max_train_steps": 5, "gradient_accumulation_steps": 2}
@@ -101,6 +103,19 @@ def test_previews_are_the_pictures_of_the_stock_pipeline(settings, kind, compile
     guidance = resolved.model.spec.guidance_arguments(resolved.settings.validation_guidance_scale)
     expected = np.array(draw(pipeline, "sks", derive_seed(0, "preview", 1), output_type="pil", **guidance), int)
     assert abs(last - expected).max() <= 1 < abs(last - first).max()
+
+
+def test_a_unets_recorded_loss_at_fixed_noise_is_the_plain_one(settings):
+    """The graph is replayed on other photos and noise, and after the weights have changed."""
+    previews = {"validation_prompt": ("sks",), "num_validation_images": 1, "dino_model": "none", "clip_model": "none"}
+    job = EXACT | previews | {"rank": 4, "learning_rate": 1e-2}
+    outputs = (
+        train(**settings("sdxl", name, **job, layout={"cuda_graph": name == "recorded"}), before=without_tf32)
+        for name in ("plain", "recorded")
+    )
+    plain, recorded = ([row["scores"]["fixed_noise_loss"] for row in read_rows(each / PREVIEWS)] for each in outputs)
+    assert plain[0] != pytest.approx(plain[1], rel=1e-3)
+    assert recorded == pytest.approx(plain, rel=1e-4)
 
 
 def in_a_batch(jobs):

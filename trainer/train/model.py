@@ -35,6 +35,8 @@ class TrainingModel:
         adapters = read_assistant(location, job.model, job.cache_dir) if location else {}
         self.assistant = add_assistant(self.denoiser, adapters, family.dtype)
         self.set_training(True)
+        waits_for_python = job.layout.cuda_graph and job.model.denoiser == "unet"
+        self._probe = Graphed(self._errors) if waits_for_python else self._errors
 
     @cached_property
     def graphed_denoiser(self) -> Graphed:
@@ -64,7 +66,7 @@ class TrainingModel:
     def total_error(self, probes: Iterable[Tensors]) -> float:
         """The sum of these photos' losses, with no dropout."""
         self.set_training(False)
-        total = sum(error for probe in probes for error in self._errors(probe).tolist())
+        total = sum(error for probe in probes for error in self._probe(probe).tolist())
         self.set_training(True)
         return total
 

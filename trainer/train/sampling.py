@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 
 from ..data import reference_views
 from ..engine.base import Engine
@@ -51,13 +51,17 @@ class Sampler:
         text = self._condition([prompt for prompt, _ in requests])
         negative = self._condition([""] * len(requests))
         with torch.no_grad():
-            return self._pipeline(
+            pixels = self._pipeline(
                 **family.pipeline_arguments(text, negative, settings.validation_guidance_scale),
                 **self._canvas,
                 num_inference_steps=settings.num_inference_steps,
                 generator=[torch.Generator().manual_seed(seed) for _, seed in requests],
                 callback_on_step_end=self._between_steps,
+                output_type="pt",
             ).images
+        # As the pipeline would, but on the GPU, which waits meanwhile.
+        levels = (pixels.float() * 255).round().byte().permute(0, 2, 3, 1).contiguous()
+        return list(map(fromarray, levels.cpu().numpy()))
 
     def _between_steps(self, *_: Any) -> dict[str, Any]:
         self._runtime.check_stop()  # a grace period can be shorter than one picture

@@ -1,5 +1,6 @@
 """FLUX.1's blocks with so few passes over the tokens that the compiler has little left to gain. They need Triton."""
 
+import math
 from types import MethodType
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..fused.attention import Processor, set_processors
 from ..fused.projections import project
 
 LARGEST_FP16 = torch.finfo(torch.float16).max
+GELU_SLOPE, GELU_CUBE = math.sqrt(8 / math.pi), 0.044715
 
 
 def fuse(denoiser: nn.Module) -> None:
@@ -83,7 +85,15 @@ def _activated(layer: nn.Module, tokens: Tensor) -> Tensor:
     if type(layer) is nn.Linear and tokens.is_cuda and not torch.is_grad_enabled():
         rows = torch._addmm_activation(layer.bias, tokens.flatten(0, 1), layer.weight.T, use_gelu=True)
         return rows.unflatten(0, tokens.shape[:2])
-    return F.gelu(project(tokens, [layer])[0], approximate="tanh")
+    return _gelu(*project(tokens, [layer]))
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """The approximation by a tanh. A compiled kernel is faster with the same function written as a sigmoid."""
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    exact = x.float()
+    return (exact * torch.sigmoid(GELU_SLOPE * exact * (1 + GELU_CUBE * exact * exact))).to(x.dtype)
 
 
 def _of_both(layer: Any, left: Tensor, right: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ ROWS, COLUMNS = tl.constexpr(128), tl.constexpr(64)
 def group_norm(norm: nn.GroupNorm, pictures: Tensor, shift: Tensor | None = None, *, silu: bool = False) -> Tensor:
     """`norm(pictures + shift[:, :, None, None])`, and with `silu` its SiLU."""
     pixels = pictures.permute(0, 2, 3, 1).contiguous()
+    shift = pictures.new_zeros(pictures.shape[:2]) if shift is None else shift  # or every kernel would compile twice
     return _GroupNorm.apply(pixels, shift, norm.weight, norm.bias, norm.num_groups, norm.eps, silu).permute(0, 3, 1, 2)
 
 
@@ -25,7 +26,7 @@ class _GroupNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor, groups: int, epsilon: float, silu: bool
+        ctx: Any, x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, groups: int, epsilon: float, silu: bool
     ) -> Tensor:
         moments = _by_group(_added_up(_moments, x, shift), groups)
         ctx.save_for_backward(x, shift, moments, weight, bias)
@@ -155,9 +156,7 @@ def _of_channels(table: tl.tensor, channels: tl.tensor) -> tl.tensor:
 def _shifted(x: tl.tensor, shift: tl.tensor, pixels: tl.tensor, channels: tl.tensor) -> tl.tensor:
     places, real = _tile(pixels, channels)
     values = tl.load(x + places, real, 0).to(tl.float32)
-    if shift is not None:
-        values = tl.where(real, values + _of_channels(shift + tl.program_id(2) * channels, channels), 0)
-    return values
+    return tl.where(real, values + _of_channels(shift + tl.program_id(2) * channels, channels), 0)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Several adapted layers that read the same tokens, as attention's query, key and value do.
 
 A LoRA's products are all memory traffic. Taken together, these layers read their input once for all their A matrices,
-and each product is added to the one before as it is written, with no pass of its own.
+and each product is added to the one before as it is written, with no pass of its own. The LoRA's comes first, so that
+the frozen weight's arithmetic hides the reading of it.
 """
 
 from collections.abc import Sequence
@@ -15,13 +16,15 @@ from torch import Tensor, nn
 from .products import sum_of_products
 
 ADAPTER = "default"
+ALIGNMENT = 8
+"""cuBLAS's fast kernels need rows of a multiple of this. At other ranks the narrow matrices are stored by columns."""
 
 
 def project(tokens: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     """`[layer(tokens) for layer in layers]`."""
     if not all(map(_is_plain_lora, layers)):
         return [layer(tokens) for layer in layers]
-    down = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers])
+    down = _stacked([layer.lora_A[ADAPTER].weight for layer in layers])
     ups = [_scaled(layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER]) for layer in layers]
     bases = [layer.base_layer for layer in layers]
     if all(type(base) is nn.Linear for base in bases):
@@ -59,16 +62,31 @@ class _Projections(torch.autograd.Function):
         """`layers` are all the B matrices, then the frozen weights, then their biases."""
         count = len(layers) // 3
         ups, weights, biases = layers[:count], layers[count : 2 * count], layers[2 * count :]
-        lows = (tokens @ down.T).split([up.shape[1] for up in ups], dim=1)
+        ranks = [up.shape[1] for up in ups]
+        ctx.by_columns = any(rank % ALIGNMENT for rank in ranks)
+        ups = tuple(up.T.contiguous().T for up in ups) if ctx.by_columns else ups
+        lows = _side_by_side([tokens], [down.T], ctx.by_columns).split(ranks, dim=1)
         ctx.save_for_backward(tokens, down, *ups, *weights, *lows)
         parts = zip(weights, biases, lows, ups, strict=True)
-        return tuple(sum_of_products([tokens, low], [weight.T, up.T], bias) for weight, bias, low, up in parts)
+        return tuple(sum_of_products([low, tokens], [up.T, weight.T], bias) for weight, bias, low, up in parts)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         count, (tokens, down, *saved) = len(gradients), ctx.saved_tensors
         ups, weights, lows = saved[:count], saved[count : 2 * count], saved[2 * count :]
-        of_lows = torch.cat([gradient @ up for gradient, up in zip(gradients, ups, strict=True)], dim=1)
-        of_ups = [gradient.T @ low for gradient, low in zip(gradients, lows, strict=True)]
-        of_tokens = sum_of_products([*gradients, of_lows], [*weights, down], None) if ctx.needs_input_grad[0] else None
+        of_lows = _side_by_side(gradients, ups, ctx.by_columns)
+        of_ups = [_side_by_side([each.T], [low], ctx.by_columns) for each, low in zip(gradients, lows, strict=True)]
+        of_tokens = sum_of_products([of_lows, *gradients], [down, *weights], None) if ctx.needs_input_grad[0] else None
         return of_tokens, of_lows.T @ tokens, *of_ups, *[None] * (2 * count)
+
+
+def _side_by_side(lefts: Sequence[Tensor], rights: Sequence[Tensor], by_columns: bool) -> Tensor:
+    """The product of each pair, as one matrix."""
+    pairs = zip(lefts, rights, strict=True)
+    if by_columns:
+        return _stacked([right.T @ left.T for left, right in pairs]).T
+    return _stacked([left @ right for left, right in pairs], dim=1)
+
+
+def _stacked(matrices: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(matrices, dim) if len(matrices) > 1 else matrices[0]  # torch would copy a lone one
