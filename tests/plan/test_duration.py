@@ -73,7 +73,7 @@ def test_the_whole_flux_job_is_predicted_part_by_part(assert_predicted_part_by_p
 def test_the_whole_sdxl_job_is_predicted_part_by_part(assert_predicted_part_by_part, photos, tmp_path):
     flags = [f"--config={sdxl_job.EXAMPLE}", f"--instance_data_dir={photos}", "--center_crop"]  # its photos were square
     flags += ["--with_prior_preservation", f"--class_data_dir={tmp_path / 'class'}", "--class_prompt=a dog"]
-    flags += ["--num_class_images=32", "--validation_steps=100", "--sample_batch_size=1"]  # as it was measured
+    flags += ["--num_class_images=32", "--validation_steps=100"]
     assert_predicted_part_by_part("sdxl-job", "sdxl", *flags)
 
 

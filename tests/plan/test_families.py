@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import architectures
 from benchmarks.families import CASES
 from tests.plan.test_choice import MEASURED, plan  # noqa: F401
-from trainer.families.fused import geglu, group_norm, rotary
+from trainer.families.fused import geglu, group_norm, layer_norm, rotary
 from trainer.families.model import family_for
 from trainer.families.spec import ATTENTION, JOINT_ATTENTION
 from trainer.job import Layout
@@ -96,7 +96,7 @@ def planned_and_kept(plan, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     monkeypatch.setattr(F, "dropout", dropout)
-    for kernels in (geglu, group_norm, rotary):
+    for kernels in (geglu, group_norm, layer_norm, rotary):
         monkeypatch.setattr(kernels, "_launch", lambda *_: None)
     return count
 

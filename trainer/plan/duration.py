@@ -13,11 +13,15 @@ from .workload import Workload
 LAUNCH_SECONDS = 14.0
 READING_RATE = 7e9
 """Bytes a second, from the page cache. Both depend on the host, and the fastest that we met halved the start."""
+SECONDS_TO_BUILD_UNET_BLOCK = 0.03
+"""A UNet's start goes on its many small layers, and not on their bytes."""
 WARM_UP_SECONDS, RECORDING_SECONDS, COMPILING_SECONDS = 2.5, 0.45, 11.0
 """Once; and the other two for each shape."""
 COMPILING_TO_DRAW_SECONDS = 8.5
-ENCODING_SECONDS, DECODING_SECONDS = 0.055, 0.25
-"""For a megapixel, with reading the photo or writing the picture."""
+ENCODING_SECONDS, DECODING_SECONDS = 0.052, 0.25
+"""For a megapixel, with cutting the crop or writing the picture."""
+OPENING_SECONDS = 0.025
+"""For a photo, however many crops it has."""
 LEAST_SAVING_SECONDS = 0.5
 
 
@@ -41,13 +45,15 @@ def predict(job: Job) -> dict[str, float] | None:
         previews = rounds * (drawing(len(prompts) * settings.num_validation_images) + probes / ranks)
     shown = steps * job.global_batch_size * (1 + settings.with_prior_preservation)
     views = min(shown, count_views(job.subjects, settings, model.multiple))
+    files = {photo.digest for subject in job.subjects for photo in (*subject.photos, *subject.class_photos)}
+    opened = min(views, len(files) + sum(missing_class_images(job)))
     stored = sum(file.stat().st_size for name in model.spec.networks for file in model.weight_files(name))
     each_shape = RECORDING_SECONDS * layout.cuda_graph + COMPILING_SECONDS * layout.compile * work.prompt_lengths
     checkpoint = Footprint.of(work, settings, layout, ranks).checkpoint
     parts = {
-        "start": LAUNCH_SECONDS + stored / READING_RATE,
+        "start": LAUNCH_SECONDS + stored / READING_RATE + SECONDS_TO_BUILD_UNET_BLOCK * work.blocks * work.is_unet,
         "class images": sum(map(drawing, missing_class_images(job))),
-        "latents": views * ENCODING_SECONDS * megapixels / ranks,
+        "latents": (opened * OPENING_SECONDS + views * ENCODING_SECONDS * megapixels) / ranks,
         "steps": WARM_UP_SECONDS + each_shape * work.shapes + steps * step_seconds(job, work),
         "previews": previews,
         "saving": max(LEAST_SAVING_SECONDS, checkpoint / job.nodes / STORING_RATE),

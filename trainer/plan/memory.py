@@ -236,6 +236,6 @@ def _working(work: Workload, settings: Settings, layout: Layout, share: float) -
         update = 0
     decoding = decoding_bytes(work, settings, layout)
     if layout.cuda_graph:  # graphs keep their memory to themselves, and each new shape is first run outside it
-        drawing = decoding if draws_between_steps(settings) else _drawing_graph(work, settings, layout)
-        passes += max(update, drawing, passes * (work.shapes > 1))
+        drawing = _drawing_graph(work, settings, layout)  # the step's graph then takes over its memory
+        passes += max(update, drawing, (decoding - drawing) * draws_between_steps(settings), passes * (work.shapes > 1))
     return max(passes, update, decoding)

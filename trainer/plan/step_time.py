@@ -74,9 +74,10 @@ def forward_seconds(job: Job, work: Workload, at_once: int) -> float:
 
 
 def probe_seconds(job: Job, work: Workload) -> float:
-    """The same for a loss at fixed noise, which is never compiled or recorded as a graph."""
+    """The same for a loss at fixed noise, which is never compiled, and only for a UNet recorded as a graph."""
     at_once = job.settings.sample_batch_size if work.shapes == 1 else 1
-    in_python = FORWARD_SHARE * HOST_SECONDS_PER_BLOCK["eager"] * work.blocks
+    is_recorded = job.layout.cuda_graph and work.is_unet
+    in_python = 0 if is_recorded else FORWARD_SHARE * HOST_SECONDS_PER_BLOCK["eager"] * work.blocks
     return max(forward_seconds(job, work, at_once), in_python / at_once)
 
 

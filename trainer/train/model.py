@@ -35,8 +35,9 @@ class TrainingModel:
         adapters = read_assistant(location, job.model, job.cache_dir) if location else {}
         self.assistant = add_assistant(self.denoiser, adapters, family.dtype)
         self.set_training(True)
-        waits_for_python = job.layout.cuda_graph and job.model.denoiser == "unet"
-        self._probe = Graphed(self._errors) if waits_for_python else self._errors
+        # A UNet's small kernels would wait for Python. A transformer's do not, so recording them would only cost.
+        is_recorded = job.layout.cuda_graph and job.model.denoiser == "unet"
+        self._probe = Graphed(self._errors) if is_recorded else self._errors
 
     @cached_property
     def graphed_denoiser(self) -> Graphed:

@@ -24,7 +24,7 @@ class StableDiffusionXLSpec(UNetSpec):
     text_encoders = trainable_text_encoders = ("text_encoder", "text_encoder_2")
     if_incomplete = " That is how SDXL's refiner looks: train the base model."
     blocks = r".*\.(resnets|transformer_blocks)\.\d+"  # one of its attentions holds up to a seventh of the UNet
-    saved = Saved(fused=13.8, more_if_trained=0.85)
+    saved = Saved(fused=13.7, more_if_trained=0.85)
     is_fused = True
     full_rate = 5e-6
     defaults = {
