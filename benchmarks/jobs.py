@@ -106,7 +106,7 @@ class Jobs:
         flags = ["--fp8_matmul", "--compile=on"] if name.endswith("fp8") else []
         job = self._train(name, "--max_train_steps=8", f"--export_prompt={PROMPT}", *flags)
         figures = {"seconds": job.each("Pictures"), "baseline_seconds": self._stock_picture}
-        record(self.results, name, figures | {"warm_up_seconds": job.warm_up})
+        record(self.results, name, figures | {"warm_up_seconds": job.warm_up, "parts": job.summary()["parts"]})
         if self.profile:
             profile_pictures(self.scratch, self.results.with_name(f"{name}.profile.log"))
 

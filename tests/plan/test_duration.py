@@ -85,6 +85,12 @@ def test_compiled_blocks_are_compiled_again_for_the_first_picture(plan):  # noqa
     assert one > 2 * each
 
 
+def test_a_short_compiled_job_in_fp8_is_predicted_part_by_part(plan, photos, tmp_path):  # noqa: F811
+    job = {"rank": 16, "compile": "on", "fp8_matmul": True, "export_prompt": ("sks",), "max_train_steps": 8}
+    planned = plan("flux", 79, **job, instance_data_dir=str(jobs.mixed_shapes(photos, tmp_path / "in")))
+    assert predict(planned) == pytest.approx(MEASURED["flux-picture-fp8"]["parts"], rel=0.15, abs=0.5)
+
+
 def test_a_step_at_three_resolutions_is_predicted_within_15_percent(plan):  # noqa: F811
     job = plan("flux", 79, rank=16, resolution=1024, smaller_resolutions=(512, 768), max_train_steps=60)
     assert step_seconds(job, Workload.of_job(job)) == pytest.approx(

@@ -17,7 +17,9 @@ SECONDS_TO_BUILD_UNET_BLOCK = 0.03
 """A UNet's start goes on its many small layers, and not on their bytes."""
 WARM_UP_SECONDS, RECORDING_SECONDS, COMPILING_SECONDS = 2.5, 0.45, 11.0
 """Once; and the other two for each shape."""
-COMPILING_TO_DRAW_SECONDS = 8.5
+COMPILING_FP8_SECONDS, COMPILING_TO_DRAW_SECONDS = 17.5, 8.5
+SECONDS_PER_FP8_WEIGHT = 4e-10
+"""To scale and transpose it as it is loaded."""
 ENCODING_SECONDS, DECODING_SECONDS = 0.052, 0.25
 """For a megapixel, with cutting the crop or writing the picture."""
 OPENING_SECONDS = 0.025
@@ -48,10 +50,13 @@ def predict(job: Job) -> dict[str, float] | None:
     files = {photo.digest for subject in job.subjects for photo in (*subject.photos, *subject.class_photos)}
     opened = min(views, len(files) + sum(missing_class_images(job)))
     stored = sum(file.stat().st_size for name in model.spec.networks for file in model.weight_files(name))
-    each_shape = RECORDING_SECONDS * layout.cuda_graph + COMPILING_SECONDS * layout.compile * work.prompt_lengths
+    building = SECONDS_TO_BUILD_UNET_BLOCK * work.blocks * work.is_unet
+    building += SECONDS_PER_FP8_WEIGHT * work.frozen * layout.fp8_matmul
+    compiling = COMPILING_FP8_SECONDS if layout.fp8_matmul else COMPILING_SECONDS
+    each_shape = RECORDING_SECONDS * layout.cuda_graph + compiling * layout.compile * work.prompt_lengths
     checkpoint = Footprint.of(work, settings, layout, ranks).checkpoint
     parts = {
-        "start": LAUNCH_SECONDS + stored / READING_RATE + SECONDS_TO_BUILD_UNET_BLOCK * work.blocks * work.is_unet,
+        "start": LAUNCH_SECONDS + stored / READING_RATE + building,
         "class images": sum(map(drawing, missing_class_images(job))),
         "latents": (opened * OPENING_SECONDS + views * ENCODING_SECONDS * megapixels) / ranks,
         "steps": WARM_UP_SECONDS + each_shape * work.shapes + steps * step_seconds(job, work),
